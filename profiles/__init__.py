@@ -1,0 +1,1 @@
+"""The bundled Profiles, installed as the data package verifier_profiles."""

@@ -1,0 +1,1 @@
+"""A Verifier node for the TrueOpen inference network."""

@@ -1,0 +1,1 @@
+"""Rechecks of a result that need no key."""

@@ -1,0 +1,1 @@
+"""The benchmark: ours, plain transformers and the matmul floor, in one run."""

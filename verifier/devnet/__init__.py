@@ -1,0 +1,1 @@
+"""A simulated network on the real wire: a Worker, Builders and a chain."""

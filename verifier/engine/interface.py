@@ -1,0 +1,120 @@
+"""What the rest of the node knows of an engine: requests in, scores out, and no torch."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Ids = NDArray[np.uint32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model_dir: Path
+    device: str | None = None  # CUDA where there is one
+    dtype: str | None = None  # the checkpoint's own
+    batch_tokens: int | None = None  # the most tokens in one forward pass; chosen by device
+    prefix_cache_bytes: int | None = None  # chosen by device; 0 turns reuse off
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    vocab_size: int  # rows of the head, which may exceed the tokenizer's size
+    context_length: int
+    batch_tokens: int
+    stack: dict[str, str]  # the device type and versions that decide the bits of a result
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the tokens were said to be drawn, with vLLM's meaning for each setting."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to teacher-force. It never holds a Worker's logprobs."""
+
+    prompt: Ids  # [p], p >= 1
+    output: Ids  # [n], n >= 0
+    top_k: int
+    probe_ids: Ids | None = None  # [n, W]: further ids whose logprobs are wanted, all in the vocabulary
+    sampling: Sampling | None = None  # asks for `Scores.draws`
+    deadline: int = 0  # lower runs first; equal deadlines run in order of arrival
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Where each emitted token stood after penalties and temperature, before top-k and top-p.
+
+    A greedy request is described at temperature 1. Every array is [n].
+    """
+
+    logprob: Floats
+    mass_below: Floats  # summed probability of the strictly less likely tokens
+    mass_above: Floats  # summed probability of the strictly more likely tokens
+    count_above: Ids  # how many those are
+    gap: Floats  # the best logit less the emitted token's, after penalties and before temperature
+    top_k_mass: Floats  # summed probability of the `Sampling.top_k` best tokens; 1 when that is off
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Raw logprobs, one row per output token. The first four arrays never depend on probes or sampling."""
+
+    logprob: Floats  # [n]
+    rank: Ids  # [n]: the place in `top_ids` from 1, or 0 outside it
+    top_ids: Ids  # [n, K]: best first; among ties the emitted token, then the lowest id
+    top_logprob: Floats  # [n, K]
+    probe_logprob: Floats | None = None  # [n, W]
+    draws: Draws | None = None
+
+
+class Scorer(Protocol):
+    """An engine in this process, in a supervised one, or on a cluster."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def submit(self, request: Request) -> Future[Scores]:
+        """Queue a request, from any thread. The future fails with EngineFault or BadInput."""
+
+    def close(self) -> None: ...
+
+
+def score_in_order(
+    scorer: Scorer, work: Iterable[tuple[T, Request | None]]
+) -> Iterator[tuple[T, Future[Scores] | None]]:
+    """Keep a few batches in flight and yield in order, so that host work overlaps the next batch.
+
+    An item with no request passes through in its place. Memory does not grow with `work`.
+    """
+    window: deque[tuple[T, Future[Scores] | None, int]] = deque()
+    in_flight = 0
+    for item, request in work:
+        cost = request.tokens if request else 64
+        window.append((item, scorer.submit(request) if request else None, cost))
+        in_flight += cost
+        while in_flight - window[0][2] >= 3 * scorer.info.batch_tokens:
+            oldest, future, cost = window.popleft()
+            in_flight -= cost
+            yield oldest, future
+    for item, future, _ in window:
+        yield item, future

@@ -1,0 +1,1 @@
+"""Profiles, manifests, model folders and their hashes, and tokenizers."""

@@ -1,0 +1,1 @@
+"""One Task: checks, scoring, comparison, assessment and receipt."""
