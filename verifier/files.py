@@ -1,0 +1,51 @@
+"""Reading and writing the user's files: private, atomic and bounded."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from verifier.errors import BadInput
+
+
+def cache_dir() -> Path:
+    """Holds only what can be rebuilt: file hashes and compiled kernels."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "verifier"
+    return Path(os.environ.get("VERIFIER_CACHE") or default)
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is not a regular file")
+        if (size := path.stat().st_size) > limit:
+            raise BadInput(f"{path} has {size:,} bytes; the limit is {limit:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_file(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o600) -> None:
+    """Replace a file whole or not at all. A durable one also survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        Path(temporary).replace(path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+    if durable:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
