@@ -41,7 +41,7 @@ class Comparison:
         """Saturates at the largest int64, where the reference's subtraction overflows."""
         larger = np.maximum(self.worker_logprob_fp, self.verifier_logprob_fp).astype(np.uint64)
         smaller = np.minimum(self.worker_logprob_fp, self.verifier_logprob_fp).astype(np.uint64)
-        return np.minimum(larger - smaller, np.uint64(2**63 - 1))
+        return (larger - smaller).clip(max=2**63 - 1)
 
     @property
     def rank_delta(self) -> NDArray[np.int64]:

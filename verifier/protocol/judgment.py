@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
 from verifier.errors import require
 from verifier.protocol.profile import MetricSpec, Thresholds
@@ -107,7 +106,8 @@ def judge(summary: MetricSummary, spec: MetricSpec, thresholds: Thresholds) -> V
     return Verdict.PASS if complete and Verdict.INCONCLUSIVE not in verdicts else Verdict.INCONCLUSIVE
 
 
-class Vote(NamedTuple):
+@dataclass(frozen=True)
+class Vote:
     verdict: Verdict
     count: int  # work units: the summary's leaf count
 
@@ -135,9 +135,9 @@ def close_round(selected: int, votes: Mapping[int, Vote]) -> RoundOutcome:
     clusters = defaultdict(list)
     for index, vote in sorted(votes.items()):
         clusters[vote].append(index)
-    for (verdict, count), members in clusters.items():
-        if len(members) >= needed and verdict == Verdict.PASS:
-            return RoundOutcome("PASS", "NONE", count, tuple(members))
-        if len(members) >= needed and verdict == Verdict.REJECT:
-            return RoundOutcome("FAIL", "METRIC_THRESHOLD_BREACH", count, tuple(members))
+    for vote, members in clusters.items():
+        if len(members) >= needed and vote.verdict == Verdict.PASS:
+            return RoundOutcome("PASS", "NONE", vote.count, tuple(members))
+        if len(members) >= needed and vote.verdict == Verdict.REJECT:
+            return RoundOutcome("FAIL", "METRIC_THRESHOLD_BREACH", vote.count, tuple(members))
     return RoundOutcome("NO_CONSENSUS", "OBJECTIVE_FAULT")

@@ -1,0 +1,33 @@
+"""The `verifier` command. Each command imports what it needs when it runs, so that this stays quick."""
+
+import os
+import sys
+
+import typer
+
+from verifier.cli import profile
+from verifier.cli.common import emit, note
+from verifier.errors import InvalidEvidence, VerifierError
+
+app = typer.Typer(
+    help="A Verifier node for the TrueOpen inference network.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(profile.app, name="profile")
+
+
+def main() -> None:
+    try:
+        app()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (VerifierError, OSError) as error:
+        note(f"error: {error}")
+        if "--json" in sys.argv:
+            emit(
+                {"error": str(error)} | ({"check": error.check} if isinstance(error, InvalidEvidence) else {})
+            )
+        sys.exit(error.exit_code if isinstance(error, VerifierError) else 2)

@@ -1,0 +1,45 @@
+"""Options and output that every command shares."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Write JSON alone on stdout.")]
+PROFILE_HELP = "A bundled Profile (smollm2-135m, qwen3.8-27b-fp8) or a path."
+ProfileName = Annotated[str, typer.Option("--profile", metavar="PROFILE", help=PROFILE_HELP)]
+OptionalProfile = Annotated[str | None, typer.Option("--profile", metavar="PROFILE", help=PROFILE_HELP)]
+ModelDir = Annotated[Path | None, typer.Option("--model", metavar="DIR", help="A local copy of the model.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default CUDA, where there is one.")]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", envvar="VERIFIER_CONFIG", help="The node's settings. By default ./verifier.toml."
+    ),
+]
+DEFAULT_PROFILE = "smollm2-135m"
+
+
+def printable(text: object) -> str:
+    """Escape whatever a terminal would act on, line breaks included."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def emit(document: object) -> None:
+    """One line of JSON on stdout."""
+    print(json.dumps(document, allow_nan=False), flush=True)
+
+
+def note(message: object) -> None:
+    """A line for the person watching, on stderr."""
+    typer.echo(printable(message), err=True)
+
+
+def show_table(*rows: tuple[object, ...], header: bool = True) -> None:
+    """Aligned columns on stdout. Every cell stays text."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        typer.secho(line, bold=(header and number == 0) or None)
