@@ -5,9 +5,9 @@ import sys
 
 import typer
 
-from verifier.cli import profile
-from verifier.cli.common import emit, note
-from verifier.errors import InvalidEvidence, VerifierError
+from verifier.cli import devnet, profile, run_task
+from verifier.cli.common import emit, error_document, note
+from verifier.errors import VerifierError
 
 app = typer.Typer(
     help="A Verifier node for the TrueOpen inference network.",
@@ -16,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command("run-task")(run_task.run_task)
+app.add_typer(devnet.app, name="devnet")
 app.add_typer(profile.app, name="profile")
 
 
@@ -27,7 +29,5 @@ def main() -> None:
     except (VerifierError, OSError) as error:
         note(f"error: {error}")
         if "--json" in sys.argv:
-            emit(
-                {"error": str(error)} | ({"check": error.check} if isinstance(error, InvalidEvidence) else {})
-            )
+            emit(error_document(error))
         sys.exit(error.exit_code if isinstance(error, VerifierError) else 2)

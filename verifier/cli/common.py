@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from verifier.errors import InvalidEvidence
+
 Json = Annotated[bool, typer.Option("--json", help="Write JSON alone on stdout.")]
 PROFILE_HELP = "A bundled Profile (smollm2-135m, qwen3.8-27b-fp8) or a path."
 ProfileName = Annotated[str, typer.Option("--profile", metavar="PROFILE", help=PROFILE_HELP)]
@@ -29,6 +31,10 @@ def printable(text: object) -> str:
 def emit(document: object) -> None:
     """One line of JSON on stdout."""
     print(json.dumps(document, allow_nan=False), flush=True)
+
+
+def error_document(error: Exception) -> dict[str, str]:
+    return {"error": str(error)} | ({"check": error.check} if isinstance(error, InvalidEvidence) else {})
 
 
 def note(message: object) -> None:

@@ -1,7 +1,7 @@
 """What the rest of the node knows of an engine: requests in, scores out, and no torch."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,19 +100,22 @@ class Scorer(Protocol):
 
 
 def score_in_order(
-    scorer: Scorer, work: Iterable[tuple[T, Request | None]]
+    scorer: Callable[[], Scorer], work: Iterable[tuple[T, Request | None]]
 ) -> Iterator[tuple[T, Future[Scores] | None]]:
     """Keep a few batches in flight and yield in order, so that host work overlaps the next batch.
 
-    An item with no request passes through in its place. Memory does not grow with `work`.
+    An item with no request passes through in its place, and `scorer` is not called until there
+    is a request, so it may load the model. Memory does not grow with `work`.
     """
     window: deque[tuple[T, Future[Scores] | None, int]] = deque()
-    in_flight = 0
+    in_flight = limit = 0
     for item, request in work:
-        cost = request.tokens if request else 64
-        window.append((item, scorer.submit(request) if request else None, cost))
+        future, cost = None, 64
+        if request:
+            future, cost, limit = scorer().submit(request), request.tokens, 3 * scorer().info.batch_tokens
+        window.append((item, future, cost))
         in_flight += cost
-        while in_flight - window[0][2] >= 3 * scorer.info.batch_tokens:
+        while window and in_flight - window[0][2] >= limit:
             oldest, future, cost = window.popleft()
             in_flight -= cost
             yield oldest, future

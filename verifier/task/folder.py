@@ -11,7 +11,7 @@ from verifier.protocol.generation import MAX_PARAMS_BYTES
 from verifier.protocol.profile import EvidenceKind, Profile
 from verifier.protocol.records import U32, Hex
 from verifier.protocol.worker import InferReceipt
-from verifier.stored import Document, read_document, write_document
+from verifier.stored import MAX_DOCUMENT_BYTES, Document, read_document, write_document
 from verifier.task.checks import MAX_INPUT_BYTES, TOKENS, VALUES, check_facts
 from verifier.task.data import Output, TaskData
 
@@ -51,12 +51,19 @@ def _require_task_folder(folder: Path) -> None:
         raise BadInput(f"{folder} is not a Task folder: it has no task.json")
 
 
-def task_profile(folder: Path) -> ModelProfile:
-    """The Profile that the folder states. A bundled one with the same manifest takes its place."""
+def task_profile(folder: Path, known: dict[bytes, ModelProfile]) -> ModelProfile:
+    """The Profile that the folder states. A bundled one with the same settings takes its place.
+
+    `known` remembers those already read, since many Tasks share one.
+    """
     _require_task_folder(folder)
-    stated = load_profile(folder / "profile")
-    bundled = find_bundled(stated.profile.manifest_hash)
-    return bundled if bundled and bundled.profile == stated.profile else stated
+    names = "profile.json", "manifest.json"
+    key = b"".join(read_bounded(folder / "profile" / name, MAX_DOCUMENT_BYTES) for name in names)
+    if key not in known:
+        stated = load_profile(folder / "profile")
+        bundled = find_bundled(stated.profile.manifest_hash)
+        known[key] = bundled if bundled and bundled.profile == stated.profile else stated
+    return known[key]
 
 
 def _read_object(folder: Path, name: str, limit: int) -> bytes:

@@ -1,0 +1,140 @@
+"""Verify Tasks offline: check, score, compare, and write down the result. This is the Python API."""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from verifier.engine.interface import EngineConfig, Request, Scorer, Scores, score_in_order
+from verifier.errors import BadInput, EngineFault, InvalidEvidence, VerifierError
+from verifier.models.folder import verified_folder
+from verifier.models.profiles import ModelProfile, load_profile
+from verifier.models.tokenizer import Tokenizer
+from verifier.protocol.addresses import address_text
+from verifier.protocol.result import build_result
+from verifier.protocol.values import Values, verifier_value_root
+from verifier.task.checks import check_decode, check_scorable, open_task
+from verifier.task.data import TaskData, Tokens
+from verifier.task.folder import read_task
+from verifier.task.receipt import Receipt, Step, write_receipt
+from verifier.task.scoring import own_values, scoring_request
+
+PLACEHOLDER_VERIFIER = address_text(bytes(20))
+TaskSource = TaskData | Path | str
+
+
+@dataclass(frozen=True, repr=False)
+class Verified:
+    receipt: Receipt
+    values: Values
+    worker_values: Values
+
+    def save(self, folder: Path | str) -> None:
+        write_receipt(Path(folder), self.receipt, self.values, self.worker_values)
+
+
+@dataclass(frozen=True, repr=False)
+class _Checked:
+    task: TaskData
+    tokens: Tokens
+    worker_values: Values
+    time: datetime
+
+
+def local_engine(config: EngineConfig) -> Scorer:
+    from verifier.engine.local import LocalEngine
+
+    return LocalEngine(config)
+
+
+class Verifier:
+    """One Profile's model. Its files are hashed, and it is loaded, when a Task first needs it."""
+
+    def __init__(
+        self,
+        profile: ModelProfile | Path | str,
+        *,
+        model_dir: Path | str | None = None,
+        device: str | None = None,
+        engine: Callable[[EngineConfig], Scorer] = local_engine,
+    ) -> None:
+        self.model = profile if isinstance(profile, ModelProfile) else load_profile(profile)
+        self._model_dir = Path(model_dir) if model_dir else None
+        self._device = device
+        self._engine = engine
+
+    @cached_property
+    def folder(self) -> Path:
+        return verified_folder(self.model, self._model_dir)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder, self.model.manifest.output_decoding)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return self._engine(EngineConfig(self.folder, self._device))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if scorer := self.__dict__.pop("scorer", None):
+            scorer.close()
+
+    def verify(self, task: TaskSource) -> Verified:
+        """Raises InvalidEvidence, before the model runs, if the Task fails a check."""
+        (outcome,) = self.verify_many([task])
+        if isinstance(outcome, VerifierError):
+            raise outcome
+        return outcome
+
+    def verify_many(self, tasks: Iterable[TaskSource]) -> Iterator[Verified | VerifierError]:
+        """One outcome for each Task, in order. Tasks share batches, and one that fails stops no other."""
+        for checked, future in score_in_order(lambda: self.scorer, map(self._check, tasks)):
+            if isinstance(checked, VerifierError):
+                yield checked
+                continue
+            try:
+                yield self._conclude(checked, future.result() if future else None)
+            except EngineFault as fault:
+                yield fault
+
+    def _check(self, source: TaskSource) -> tuple[_Checked | VerifierError, Request | None]:
+        profile = self.model.profile
+        try:
+            task = source if isinstance(source, TaskData) else read_task(Path(source), profile)
+            tokens, worker_values = open_task(task, profile)
+        except (InvalidEvidence, BadInput) as refusal:
+            return refusal, None
+        # A problem with the model's own files is no Task's fault, so it is raised from here.
+        text, info = self.tokenizer.output_text(tokens.generated), self.scorer.info
+        try:
+            check_decode(task.output, text)
+            check_scorable(tokens, info.vocab_size, info.context_length)
+        except InvalidEvidence as refusal:
+            return refusal, None
+        request = scoring_request(tokens.prompt, tokens.generated, profile.required_top_k)
+        return _Checked(task, tokens, worker_values, datetime.now(UTC)), request
+
+    def _conclude(self, checked: _Checked, scores: Scores | None) -> Verified:
+        facts, profile, worker_values = checked.task.facts, self.model.profile, checked.worker_values
+        ours = own_values(checked.tokens.generated, scores, profile.required_top_k)
+        root = verifier_value_root(facts.verifier_scope(PLACEHOLDER_VERIFIER), ours)
+        result = build_result(facts, profile, PLACEHOLDER_VERIFIER, ours, root, worker_values)
+        receipt = Receipt.of(
+            facts,
+            self.model,
+            result,
+            salt=secrets.token_bytes(32),
+            placeholder=True,
+            stack=self.scorer.info.stack,
+            timeline=(Step(step="checked", time=checked.time), Step(step="verified", time=datetime.now(UTC))),
+        )
+        return Verified(receipt, ours, worker_values)
