@@ -105,8 +105,10 @@ def pack_values(ours: Values, worker: Values | None = None) -> bytes:
     if worker is not None:
         arrays |= {_WORKER + name: array for name, array in worker.arrays().items()}
     # uint32 is widened, since several readers of the format cannot compute with it.
-    kinds = {np.dtype(np.uint32): np.dtype(np.int64), np.dtype(bool): np.dtype(np.uint8)}
-    return save({name: np.ascontiguousarray(a, kinds.get(a.dtype, a.dtype)) for name, a in arrays.items()})
+    kinds = {"uint32": "int64", "bool": "uint8"}
+    return save(
+        {name: np.ascontiguousarray(a, kinds.get(a.dtype.name, a.dtype.name)) for name, a in arrays.items()}
+    )
 
 
 def _unpack_side(arrays: dict[str, Any], prefix: str) -> Values:
