@@ -1,1 +1,1 @@
-"""Triton kernels, each with its plain PyTorch twin."""
+"""The decoder's operations: Triton kernels for CUDA, and their plain PyTorch twins for everything else."""

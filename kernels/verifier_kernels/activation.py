@@ -1,0 +1,35 @@
+"""What a kernel hands to the matmul that follows it."""
+
+from enum import Flag
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GROUP = 128  # columns that share an FP8 scale
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+class Form(Flag):
+    """The forms in which the following matmuls want their input."""
+
+    PLAIN = 1
+    QUANTISED = 2
+
+
+class Activation(NamedTuple):
+    plain: Tensor | None  # [rows, width] in the model's dtype
+    codes: Tensor | None = None  # [rows, width] e4m3
+    scales: Tensor | None = None  # [width / 128, rows] float32
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """vLLM's rule: each group of a row is scaled so that its largest magnitude is 448."""
+    groups = x.float().unflatten(1, (-1, GROUP))
+    scales = groups.abs().amax(2, keepdim=True).clamp_min(1e-10) / FP8_MAX
+    return (groups / scales).clamp(-FP8_MAX, FP8_MAX).flatten(1).to(FP8), scales[..., 0].t().contiguous()
+
+
+def dequantise(codes: Tensor, scales: Tensor) -> Tensor:
+    return (codes.float().unflatten(1, (-1, GROUP)) * scales.t()[..., None]).flatten(1)

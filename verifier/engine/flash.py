@@ -1,0 +1,126 @@
+"""Attention on CUDA: FlashAttention within a tile of positions, and cuDNN for the keys before it.
+
+cuDNN is twice as fast on long sequences, but builds a plan for every new shape. The split depends on
+position alone, so a chunk or a cached prefix changes no bit, and the few shapes are all planned at start.
+"""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from verifier.engine.architecture import Architecture
+from verifier.engine.batch import Inputs, Piece
+
+log = logging.getLogger(__name__)
+
+TILE = 2048  # enough queries to fill an H100 in three even waves
+NO_TILES = 1 << 30
+
+
+def flash(
+    q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, longest: int
+) -> tuple[Tensor, Tensor]:
+    """Packed causal attention, where each sequence's queries are its last positions. Also [heads, rows] lse."""
+    longest = max(longest, 2)  # told of a single query, it takes a decoding path with other bits
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, query_bounds, key_bounds, longest, longest, 0.0, True, False
+    )
+    return out, lse
+
+
+def cudnn(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention with no mask, over [positions, heads, size]. Also [heads, rows] lse."""
+    heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
+    return out[0].transpose(0, 1), lse.reshape(q.shape[1], len(q))
+
+
+def spans(stop: int) -> Iterator[slice]:
+    """Positions below `stop` as runs whose lengths are powers of two, the longest first."""
+    start = 0
+    while start < stop:
+        length = 1 << (stop - start).bit_length() - 1
+        yield slice(start, start + length)
+        start += length
+
+
+class FlashAttention:
+    def __init__(self, tile: int = NO_TILES, query_sizes: tuple[int, ...] = ()) -> None:
+        """`query_sizes` are the row counts that cuDNN is given, in rising order up to the tile."""
+        from verifier_kernels.merge import merge_attention
+
+        self.name = "flash+cudnn" if query_sizes else "flash"
+        self.tile, self._query_sizes, self._merge = tile, query_sizes, merge_attention
+
+    def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
+        pieces = inputs.batch.pieces
+        keys, values = kv
+        if any(segment.start % self.tile for segment in inputs.batch.segments):
+            near = [
+                kv[:, rows] if segment.history is None else segment.history[layer, :, tile_start:stop]
+                for segment, rows, tile_start, stop in pieces
+            ]
+            keys, values = (torch.cat([part[side] for part in near]) for side in range(2))
+        out, lse = flash(q, keys, values, inputs.query_bounds, inputs.key_bounds, inputs.batch.longest_piece)
+        for piece in pieces:
+            if piece.tile_start:
+                self._add_far_keys(q[piece.rows], out[piece.rows], lse[:, piece.rows], piece, layer)
+        return out
+
+    def _add_far_keys(self, q: Tensor, out: Tensor, lse: Tensor, piece: Piece, layer: int) -> None:
+        assert piece.segment.history is not None
+        keys, values = piece.segment.history[layer]
+        size = next(size for size in self._query_sizes if size >= len(q))
+        if size > len(q):
+            q = torch.nn.functional.pad(q, (0, 0, 0, 0, 0, size - len(q)))
+        # The shortest run first, so that the largest share is rounded the fewest times.
+        for span in reversed(list(spans(piece.tile_start))):
+            lse = self._merge(out, lse, *cudnn(q, keys[span], values[span]))
+
+
+def choose_flash(
+    shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int = TILE
+) -> FlashAttention:
+    """Plan cuDNN's shapes, and use it only if it agrees with FlashAttention on this machine."""
+    if shape.context_length <= tile:
+        return FlashAttention()
+    try:
+        return FlashAttention(tile, _try_cudnn(shape, device, dtype, tile))
+    except torch.OutOfMemoryError:
+        raise  # a passing shortage must not choose the kernels, and with them the bits
+    except RuntimeError as error:
+        log.warning("Long Tasks will be slower, because cuDNN attention failed its trial: %s", error)
+        return FlashAttention()
+
+
+def _try_cudnn(shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int) -> tuple[int, ...]:
+    """The query sizes that give the same bits as a whole tile, for every run of keys."""
+    from verifier_kernels.merge import merge_attention
+
+    generator = torch.Generator(device).manual_seed(0)
+    longest = max(2 * tile, next(spans(shape.context_length - 1)).stop)
+    q, keys, values = (
+        torch.randn(rows, heads, shape.head_size, generator=generator, device=device, dtype=dtype)
+        for rows, heads in ((tile, shape.heads), (longest, shape.kv_heads), (longest, shape.kv_heads))
+    )
+    one, two = (torch.tensor([0, tiles * tile], dtype=torch.int32, device=device) for tiles in (1, 2))
+    expected, _ = flash(q, keys[: 2 * tile], values[: 2 * tile], one, two, 2 * tile)
+    out, lse = flash(q, keys[tile : 2 * tile], values[tile : 2 * tile], one, one, tile)
+    if lse.shape != (shape.heads, tile):
+        raise RuntimeError(f"FlashAttention's log-sum-exp has shape {list(lse.shape)}")
+    merge_attention(out, lse, *cudnn(q, keys[:tile], values[:tile]))
+    if not (out - expected).float().norm() <= 0.02 * expected.float().norm():  # a few roundings of 2^-9
+        raise RuntimeError("its result differs from FlashAttention's")
+
+    sizes = {tile // 16, tile // 4, tile}
+    for length in (tile << power for power in range((longest // tile).bit_length())):
+        whole, whole_lse = cudnn(q, keys[:length], values[:length])
+        for size in sizes - {tile}:
+            part, part_lse = cudnn(q[1 : size + 1], keys[:length], values[:length])
+            if not (
+                torch.equal(part, whole[1 : size + 1]) and torch.equal(part_lse, whole_lse[:, 1 : size + 1])
+            ):
+                sizes.remove(size)
+    return tuple(sorted(sizes))

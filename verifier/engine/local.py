@@ -1,0 +1,161 @@
+"""The engine in this process."""
+
+import atexit
+import logging
+import threading
+from concurrent.futures import Future
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from verifier.engine.architecture import Config
+from verifier.engine.device import is_out_of_memory
+from verifier.engine.head import no_scores
+from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
+from verifier.engine.job import Job, check_request, new_job
+from verifier.engine.loading import load_runner
+from verifier.engine.loop import Loop
+from verifier.engine.runner import Runner
+from verifier.errors import BadInput, EngineFault, VerifierError
+from verifier_kernels.twins import BLOCK
+
+log = logging.getLogger(__name__)
+
+BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+CLOSED = "the engine is closed"
+
+
+class LocalEngine:
+    """A `Scorer` with its own thread. The constructor returns once the model is loaded and warm."""
+
+    def __init__(self, config: EngineConfig, random_shape: Config | None = None) -> None:
+        if config.batch_tokens is not None and config.batch_tokens < BLOCK:
+            raise BadInput(f"batch_tokens is {config.batch_tokens}, but must be at least {BLOCK}")
+        if (config.prefix_cache_bytes or 0) < 0:
+            raise BadInput("prefix_cache_bytes must not be negative")
+        self._changed = threading.Condition()
+        self._arrived: list[Job] = []
+        self._arrivals = count()
+        self._stopped: str | None = None  # why no more requests are taken
+        self._loop: Loop | None = None
+        ready: Future[EngineInfo] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(config, random_shape, ready), name="engine", daemon=True
+        )
+        self._thread.start()
+        self._info = ready.result()
+        atexit.register(self.close)  # a thread that is still inside torch would abort the interpreter's exit
+
+    @classmethod
+    def with_random_weights(
+        cls,
+        shape: Config,
+        device: str | None = None,
+        batch_tokens: int | None = None,
+        prefix_cache_bytes: int | None = None,
+    ) -> Self:
+        """An engine for timing, over seeded weights for this content of a config.json."""
+        return cls(EngineConfig(Path(), device, None, batch_tokens, prefix_cache_bytes), shape)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._info
+
+    @property
+    def broken(self) -> bool:
+        """True after an error that only a new process can recover from."""
+        return self._stopped not in (None, CLOSED)
+
+    @property
+    def runner(self) -> Runner:
+        """For benchmarks and tests, while no request is pending."""
+        return self._open_loop().runner
+
+    @property
+    def computed_tokens(self) -> int:
+        """Tokens that went through the model, rather than coming from the prefix cache."""
+        return self._open_loop().computed_tokens
+
+    def submit(self, request: Request) -> Future[Scores]:
+        future: Future[Scores] = Future()
+        try:
+            check_request(request, self._info)
+            job = new_job(request, future, next(self._arrivals)) if len(request.output) else None
+            with self._changed:
+                if self._stopped:
+                    raise EngineFault(self._stopped)
+                if job:
+                    self._arrived.append(job)
+                    self._changed.notify()
+                else:
+                    future.set_result(no_scores(request))
+        except VerifierError as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        """Fail whatever is pending, and release the model."""
+        atexit.unregister(self.close)
+        with self._changed:
+            self._stopped = self._stopped or CLOSED
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+            if self._info.stack["device"] == "cuda" and not self.broken:
+                torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_loop(self) -> Loop:
+        if self._loop is None:
+            raise EngineFault(self._stopped)
+        return self._loop
+
+    @torch.inference_mode()
+    def _run(self, config: EngineConfig, random_shape: Config | None, ready: Future[EngineInfo]) -> None:
+        # Loading happens here too, because cuDNN's plans and cuBLAS's handles belong to a thread.
+        try:
+            runner = load_runner(config, random_shape)
+            batch_tokens = (config.batch_tokens or BATCH_TOKENS[runner.device.type]) // BLOCK * BLOCK
+            runner.warm_up(batch_tokens)
+        except Exception as error:
+            ready.set_exception(_start_failure(error))
+            return
+        loop = self._loop = Loop(runner, batch_tokens)
+        ready.set_result(EngineInfo(runner.vocab_size, runner.context_length, batch_tokens, runner.stack))
+        try:
+            while self._admit(loop):
+                loop.step()
+        except Exception as error:  # a device error is sticky, and any other leaves the batch in doubt
+            log.exception("The engine stopped")
+            with self._changed:
+                self._stopped = f"the engine stopped after {type(error).__name__}: {error}"
+        loop.jobs += self._arrived
+        self._arrived, self._loop = [], None
+        loop.fail_all(self._stopped or CLOSED)
+
+    def _admit(self, loop: Loop) -> bool:
+        """Wait until there is something to do. False means stop."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrived or self._stopped or not loop.idle)
+            if self._stopped:
+                return False
+            arrived, self._arrived = self._arrived, []
+        for job in arrived:
+            loop.admit(job)
+        return True
+
+
+def _start_failure(error: Exception) -> Exception:
+    if isinstance(error, VerifierError):
+        return error
+    cause = "the model does not fit in memory" if is_out_of_memory(error) else "the engine could not start"
+    fault = EngineFault(f"{cause}: {type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault

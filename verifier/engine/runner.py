@@ -1,0 +1,98 @@
+"""Turns planned chunks into work on the device."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from verifier.engine.batch import Segment
+from verifier.engine.decoder import Decoder
+from verifier.engine.device import software_stack
+from verifier.engine.graphs import Graphs
+from verifier.engine.head import Reduced, reduce_chunks, slice_rows
+from verifier.engine.job import Chunk, Job
+from verifier.engine.prefix import PrefixCache
+from verifier.engine.scheduler import plan
+from verifier.engine.warmup import warm_up_jobs
+from verifier_kernels.twins import BLOCK
+
+
+class Runner(Protocol):
+    device: torch.device
+    vocab_size: int
+    context_length: int
+    stack: dict[str, str]
+    cache: PrefixCache
+
+    def warm_up(self, budget: int) -> None:
+        """Compile and capture all that a request could need."""
+
+    def plan(self, jobs: Iterable[Job], budget: int) -> list[Chunk]: ...
+
+    def launch(self, chunks: list[Chunk], budget: int) -> list[list[Reduced]]:
+        """Queue the work and advance the jobs. If it raises, no job has moved."""
+
+
+class PackedRunner:
+    def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
+        self.decoder, self.device = decoder, decoder.device
+        self.vocab_size, self.context_length = decoder.shape.vocab_size, decoder.shape.context_length
+        methods = {method for linear in [*decoder.linears, decoder.head] for method in linear.methods}
+        self.stack = software_stack(self.device, decoder.dtype) | {
+            "decoder": "packed",
+            "matmul": " ".join(sorted(methods)),
+            "attention": decoder.attend.name,
+        }
+        recurrence = decoder.new_recurrence()
+        self.cache = PrefixCache(
+            cache_bytes, decoder.new_history(BLOCK).nbytes, recurrence.nbytes if recurrence else 0
+        )
+        self._graphs = Graphs(decoder)
+
+    def warm_up(self, budget: int) -> None:
+        if self.device.type == "cpu":  # nothing there compiles
+            return
+        self.rehearse(budget)
+        if self.decoder.attend.name.startswith("flash"):
+            self._graphs.capture()
+
+    def rehearse(self, budget: int) -> None:
+        """Run every variant of every kernel, and one full batch so that the allocator holds its memory."""
+        for chunks in warm_up_jobs(self.vocab_size, self.context_length, budget):
+            self.launch(chunks, budget)
+        self.cache.clear()
+
+    def plan(self, jobs: Iterable[Job], budget: int) -> list[Chunk]:
+        return plan(jobs, budget, self.cache)
+
+    def launch(self, chunks: list[Chunk], budget: int) -> list[list[Reduced]]:
+        decoder = self.decoder
+        segments = [self._segment(chunk) for chunk in chunks]
+        hidden, kv, rows = self._graphs.replay(segments) or self._forward(segments)
+        step = min(budget, slice_rows(self.vocab_size, self.device))
+        reduced = reduce_chunks(decoder.ops, chunks, hidden, decoder.logits, step)
+        for chunk, segment, own in zip(chunks, segments, rows, strict=False):
+            self.cache.store(chunk, kv[:, :, own], segment.after)
+        for chunk, segment in zip(chunks, segments, strict=True):
+            job, continues = chunk.job, chunk.stop < len(chunk.job.tokens)
+            job.reused |= chunk.start > job.done
+            job.done = chunk.stop
+            job.history, job.recurrence = (segment.history, segment.after) if continues else (None, None)
+        return reduced
+
+    def _forward(self, segments: list[Segment]) -> tuple[Tensor, Tensor, list[slice]]:
+        batch = self.decoder.lay_out(segments)
+        return *self.decoder.forward(batch.to(self.device)), batch.rows
+
+    def _segment(self, chunk: Chunk) -> Segment:
+        job, decoder = chunk.job, self.decoder
+        continues = chunk.stop < len(job.tokens)
+        history, before = job.history, job.recurrence
+        if history is None and (continues or chunk.start or chunk.stop > decoder.attend.tile):
+            history = decoder.new_history(len(job.tokens))
+            if chunk.start:
+                before = self.cache.restore(job, chunk.start, history)
+        after = decoder.new_recurrence() if continues or chunk.save_state else None
+        scored = range(chunk.scored.start - chunk.start, chunk.stop - chunk.start)
+        return Segment(job.tokens[chunk.start : chunk.stop], chunk.start, scored, history, before, after)

@@ -1,0 +1,85 @@
+"""Where an emitted token stood under the sampling settings that it was said to be drawn with."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verifier.engine.device import upload
+from verifier.engine.interface import Draws, Floats, Request, Sampling
+from verifier_kernels.operations import Operations
+
+GREEDY_BELOW = 1e-5  # vLLM's threshold
+SLOW_PATH_LOGITS = 1 << 25  # in float32 at once
+
+
+def temperature_of(sampling: Sampling) -> float:
+    return 1.0 if sampling.temperature < GREEDY_BELOW else float(sampling.temperature)
+
+
+def weigh(
+    ops: Operations, request: Request, first: int, logits: Tensor, targets: Tensor, top: Tensor
+) -> Tensor:
+    """[rows, 6] for the outputs from `first`: `weigh_logits`' four columns, the top-k weight and the gap.
+
+    `top` holds the best raw logits, which serve unless penalties reorder them or more are needed.
+    """
+    sampling = request.sampling
+    assert sampling
+    vocab_size, temperature = logits.shape[1], temperature_of(sampling)
+    top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+
+    def columns(logits: Tensor, targets: Tensor, top: Tensor) -> Tensor:
+        emitted = logits.gather(1, targets[:, None]).float()
+        best = top[:, :1].clone(memory_format=torch.contiguous_format)
+        sums = ops.weigh_logits(logits, emitted[:, 0], best[:, 0], temperature)
+        # In float64, because the order of torch's sum depends on the shape.
+        kept = ((top[:, :top_k] - best) / temperature).exp().double().sum(1, keepdim=True).float()
+        return torch.cat([sums, kept if top_k else sums[:, :1], best - emitted], 1)
+
+    penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    if not penalised and top_k <= top.shape[1]:
+        return columns(logits, targets, top)
+    parts = []
+    step = max(1, SLOW_PATH_LOGITS // vocab_size)
+    for row in range(0, len(logits), step):
+        x = logits[row : row + step].to(torch.float32, copy=True)
+        if penalised:
+            _penalise(x, request, sampling, first + row)
+        best = x.topk(top_k).values if top_k else x.amax(1, keepdim=True)
+        parts.append(columns(x, targets[row : row + step], best))
+    return torch.cat(parts)
+
+
+def _penalise(logits: Tensor, request: Request, sampling: Sampling, first: int) -> None:
+    """vLLM's rules: repetition looks at the prompt and the output so far, the other two at the output alone."""
+    rows, vocab_size = logits.shape
+    output = request.output[: first + rows - 1].astype(np.int64)
+    in_prompt = np.zeros(vocab_size, np.int32)
+    in_prompt[request.prompt] = 1
+    touched = in_prompt.copy()
+    touched[output] = 1
+    ids = np.flatnonzero(touched)
+    earlier = np.bincount(output[:first], minlength=vocab_size)[ids].astype(np.float32)
+    columns, prompted, before, steps = upload(
+        [ids, in_prompt[ids], earlier, np.searchsorted(ids, output[first:])], logits.device
+    )
+    counts = logits.new_zeros(rows, len(ids))
+    counts[0] = before
+    counts[1:].scatter_(1, steps[:, None], 1.0)
+    counts = counts.cumsum(0)
+    x, repetition = logits.index_select(1, columns), sampling.repetition_penalty
+    x = torch.where(counts + prompted > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+    x = x - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+    logits.index_copy_(1, columns, x)
+
+
+def to_draws(columns: Floats, sampling: Sampling) -> Draws:
+    total, below, above, count, kept, gap = np.ascontiguousarray(columns.T)
+    return Draws(
+        logprob=-gap / np.float32(temperature_of(sampling)) - np.log(total),
+        mass_below=np.minimum(below / total, 1),
+        mass_above=np.minimum(above / total, 1),
+        count_above=count.astype(np.uint32),
+        gap=gap,
+        top_k_mass=np.minimum(kept / total, 1),
+    )
