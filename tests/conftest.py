@@ -18,3 +18,22 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["VERIFIER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_profile(tmp_path_factory, private_cache):
+    """The devnet's tiny random model, with its Profile saved in `.folder`."""
+    from verifier.devnet.tiny import write_tiny_model
+    from verifier.models.profiles import load_profile
+
+    folder = tmp_path_factory.mktemp("tiny")
+    write_tiny_model(folder / "model").save(folder / "profile")
+    return load_profile(folder / "profile")
+
+
+@pytest.fixture(scope="session")
+def tiny_verifier(tiny_profile):
+    from verifier import Verifier
+
+    with Verifier(tiny_profile, device="cpu") as verifier:
+        yield verifier
