@@ -16,6 +16,7 @@ from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.addresses import address_text
 from verifier.protocol.result import build_result
 from verifier.protocol.values import Values, verifier_value_root
+from verifier.task.assessment.assessor import Assessor
 from verifier.task.checks import check_decode, check_scorable, open_task
 from verifier.task.data import TaskData, Tokens
 from verifier.task.folder import read_task
@@ -75,6 +76,10 @@ class Verifier:
         return Tokenizer(self.folder, self.model.manifest.output_decoding)
 
     @cached_property
+    def assessor(self) -> Assessor:
+        return Assessor(self.tokenizer, self.model)
+
+    @cached_property
     def scorer(self) -> Scorer:
         return self._engine(EngineConfig(self.folder, self._device))
 
@@ -121,6 +126,7 @@ class Verifier:
         except InvalidEvidence as refusal:
             return refusal, None
         request = scoring_request(tokens.prompt, tokens.generated, profile.required_top_k)
+        request = self.assessor.request(request, tokens, worker_values, info.vocab_size)
         return _Checked(task, tokens, worker_values, datetime.now(UTC)), request
 
     def _conclude(self, checked: _Checked, scores: Scores | None) -> Verified:
@@ -128,12 +134,23 @@ class Verifier:
         ours = own_values(checked.tokens.generated, scores, profile.required_top_k)
         root = verifier_value_root(facts.verifier_scope(PLACEHOLDER_VERIFIER), ours)
         result = build_result(facts, profile, PLACEHOLDER_VERIFIER, ours, root, worker_values)
+        task = checked.task
+        is_signed = bool(task.output.receipt and task.worker_public_key)  # `open_task` checked the signature
+        assessment = self.assessor.assess(
+            checked.tokens,
+            worker_values,
+            scores,
+            input=task.input,
+            output=task.output.data,
+            committed=is_signed,
+        )
         receipt = Receipt.of(
             facts,
             self.model,
             result,
             salt=secrets.token_bytes(32),
             placeholder=True,
+            assessment=assessment,
             stack=self.scorer.info.stack,
             timeline=(Step(step="checked", time=checked.time), Step(step="verified", time=datetime.now(UTC))),
         )

@@ -22,6 +22,7 @@ from verifier.protocol.result import Result
 from verifier.protocol.summary import MetricSummary
 from verifier.protocol.values import Values
 from verifier.stored import Document, read_document, write_document
+from verifier.task.assessment.record import Assessment
 
 RECEIPT_FILE, VALUES_FILE = "receipt.json", "values.safetensors"
 MAX_VALUES_BYTES = 1 << 30
@@ -69,6 +70,7 @@ class Receipt(Document):
     profile: Profile
     model: ModelIdentity
     stack: dict[str, str]
+    assessment: Assessment | None = None
     signatures: Signatures | None = None
     timeline: tuple[Step, ...] = ()
 

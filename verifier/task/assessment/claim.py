@@ -1,0 +1,61 @@
+"""What a provider says happened, in the terms that Tasks and transcripts share."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from verifier.engine.interface import Ids, Sampling
+from verifier.protocol.generation import DecodingParams, FinishReason
+from verifier.protocol.values import Values
+from verifier.task.data import Tokens
+
+
+def sampling_of(params: DecodingParams) -> Sampling:
+    return Sampling(
+        temperature=params.temperature_milli / 1000 if params.sampling_enabled else 0.0,
+        top_k=params.top_k,
+        top_p=params.top_p_ppm / 1e6,
+        presence_penalty=params.presence_penalty_milli / 1000,
+        frequency_penalty=params.frequency_penalty_milli / 1000,
+        repetition_penalty=params.repetition_penalty_ppm / 1e6,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Claim:
+    """None stands for what was not served or not stated."""
+
+    prompt: Ids
+    generated: Ids
+    input: bytes | None = None  # JSON with `messages`, or a raw prompt
+    text: str | None = None
+    values: Values | None = None
+    sampling: Sampling | None = None
+    finish_reason: FinishReason | None = None
+    max_tokens: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    stop_sequences: tuple[str, ...] = ()
+    committed: bool = False
+
+    @classmethod
+    def of_task(
+        cls,
+        tokens: Tokens,
+        values: Values | None = None,
+        input: bytes | None = None,
+        output: bytes | None = None,
+        committed: bool = False,
+    ) -> Self:
+        decoding = tokens.params.decoding_params
+        return cls(
+            prompt=tokens.prompt,
+            generated=tokens.generated,
+            input=input,
+            text=None if output is None else output.decode(errors="replace"),
+            values=values,
+            sampling=sampling_of(decoding),
+            finish_reason=tokens.finish_reason,
+            max_tokens=tokens.params.max_output_tokens,
+            stop_token_ids=decoding.stop_token_ids,
+            stop_sequences=decoding.stop_sequences,
+            committed=committed,
+        )

@@ -1,0 +1,98 @@
+"""An assessment, and the rule that turns its findings into a grade and a decision."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Self
+
+from pydantic import FiniteFloat
+
+from verifier.protocol.records import Record
+
+
+class Grade(StrEnum):
+    """What has been established. Each grade includes those below it."""
+
+    E0 = "E0"  # nothing
+    E1 = "E1"  # text, prompt and tokens are bound together
+    E2 = "E2"  # the tokens fit the sampling settings
+    E3 = "E3"  # the claimed logprobs match the model
+    E4 = "E4"  # all of it is under a Worker's signed commitment
+
+
+class Decision(StrEnum):
+    APPROVED = "approved"
+    NEEDS_REVIEW = "needs_review"
+    REJECTED = "rejected"
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    REVIEW = "review"
+    FAIL = "fail"
+    UNCHECKED = "unchecked"  # the evidence for this test is absent
+
+
+class Finding(Record):
+    """It holds no text and no token id, so it may be logged and published."""
+
+    id: str
+    status: Status
+    message: str
+    statistic: FiniteFloat | None = None
+    bound: FiniteFloat | None = None  # the most that passes
+    reject_bound: FiniteFloat | None = None  # None where the statistic cannot reject
+    worst_positions: tuple[int, ...] = ()  # from 0: in the prompt for `prompt`, else in the output
+
+
+# The findings that each grade adds to those of the grade below it.
+REQUIRED = {
+    Grade.E1: ("text", "prompt"),
+    Grade.E2: ("length", "sampling", "excluded"),
+    Grade.E3: ("claims", "model"),
+    Grade.E4: ("commitment",),
+}
+
+
+class Assessment(Record):
+    """Advice to the operator. It never changes the vote."""
+
+    grade: Grade
+    decision: Decision
+    findings: tuple[Finding, ...]
+    calibrated: bool = False  # whether the bounds were fitted to this model
+    sampling_evidence: FiniteFloat | None = None  # a sampled Task's log e-value, for the Worker's record
+
+    @classmethod
+    def of(
+        cls, findings: Iterable[Finding], *, calibrated: bool = False, sampling_evidence: float | None = None
+    ) -> Self:
+        findings = tuple(findings)
+        passed = {finding.id for finding in findings if finding.status == Status.PASS}
+        statuses = {finding.status for finding in findings}
+        grade = Grade.E0
+        for higher, required in REQUIRED.items():
+            if not passed.issuperset(required):
+                break
+            grade = higher
+        if Status.FAIL in statuses:
+            decision = Decision.REJECTED
+        elif grade >= Grade.E3 and Status.REVIEW not in statuses:
+            decision = Decision.APPROVED
+        else:
+            decision = Decision.NEEDS_REVIEW
+        return cls(
+            grade=grade,
+            decision=decision,
+            findings=findings,
+            calibrated=calibrated,
+            sampling_evidence=sampling_evidence,
+        )
+
+    def finding(self, name: str) -> Finding:
+        return {finding.id: finding for finding in self.findings}[name]
+
+    @property
+    def concerns(self) -> list[Finding]:
+        """The findings that stand between this Task and approval, gravest first."""
+        order = Status.FAIL, Status.REVIEW, Status.UNCHECKED
+        return [f for status in order for f in self.findings if f.status == status and f.id != "commitment"]
