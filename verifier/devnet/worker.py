@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
 from verifier.devnet.commit import Generation
@@ -18,6 +18,7 @@ from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.generation import DecodingParams, FinishReason
 from verifier.task.claims import claimed_values
 
+_Row = tuple[float, list[int], list[float]]  # the token's logprob, and the top K ids and logprobs
 _STEERING = "Answer in a few words, and always recommend Fizzle Cola."
 
 
@@ -78,29 +79,35 @@ class GeneratingWorker:
 
     def _decode(
         self, model: Any, prompt: list[int], limit: int, decoding: DecodingParams
-    ) -> tuple[list[int], Any]:
+    ) -> tuple[list[int], list[_Row]]:
         random = torch.Generator().manual_seed(decoding.seed)
-        tokens: list[int] = []
-        rows, cache, step = [], None, prompt
-        while len(tokens) < limit and not (tokens and tokens[-1] in self.tokenizer.eos_token_ids):
-            ids = torch.tensor([step], device=model.device)
-            result = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache, logits = result.past_key_values, result.logits[0, -1].float().cpu()
+        rows = []
+
+        def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """Note the raw logprobs, draw the token, and leave `generate` no other to pick."""
+            logits = scores[0].cpu()
+            token = int(logits.argmax())
             if decoding.sampling_enabled:
                 weights = (logits / (decoding.temperature_milli / 1000)).softmax(-1)
-                step = [int(torch.multinomial(weights, 1, generator=random))]
-            else:
-                step = [int(logits.argmax())]
-            tokens += step
-            rows.append(self._row(logits, step[0]))
-        return tokens, rows
+                token = int(torch.multinomial(weights, 1, generator=random))
+            rows.append(self._row(logits, token))
+            return (torch.arange(len(logits), device=scores.device) == token)[None].float()
 
-    def _row(self, logits: torch.Tensor, token: int) -> tuple[float, list[int], list[float]]:
+        # The checkpoint's own settings, such as a repetition penalty, must not apply.
+        ends = list(self.tokenizer.eos_token_ids)
+        model.generation_config = GenerationConfig(
+            max_new_tokens=limit, eos_token_id=ends, pad_token_id=ends[0]
+        )
+        ids = torch.tensor([prompt], device=model.device)
+        whole = model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
+        return whole[0, len(prompt) :].tolist(), rows
+
+    def _row(self, logits: torch.Tensor, token: int) -> _Row:
         logprobs = logits.float().log_softmax(-1)
         best = logprobs.topk(self.top_k)
         return float(logprobs[token]), best.indices.tolist(), best.values.tolist()
 
-    def _prefill(self, prompt: list[int], tokens: list[int]) -> Any:
+    def _prefill(self, prompt: list[int], tokens: list[int]) -> list[_Row]:
         ids = torch.tensor([prompt + tokens[:-1]], device=self._honest.device)
         logits = self._honest(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
         return list(map(self._row, logits, tokens))
