@@ -1,0 +1,196 @@
+"""The engine in a child process, so that a device fault costs a restart and never the node."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+from verifier.engine import child
+from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
+from verifier.engine.replica import CLOSED, HANG_SECONDS, LOAD_SECONDS, Build, Status, local_engine, settle
+from verifier.engine.watched import Watched
+from verifier.errors import EngineFault, VerifierError
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before a restart; it doubles while failures follow closely
+STEADY_SECONDS = 120.0
+EXIT_SECONDS = 30.0  # a process inside a wedged driver can outlast SIGKILL
+
+
+class SupervisedEngine(Watched):
+    """A `WatchedScorer`. The constructor returns at once. `build` is pickled, and called in the child.
+
+    When the child fails, requests in flight fail with EngineFault. Those submitted later wait for the
+    next load, and fail only if that does.
+    """
+
+    def __init__(
+        self, config: EngineConfig, build: Build = local_engine, *, hang_seconds: float = HANG_SECONDS
+    ) -> None:
+        super().__init__()
+        self._config, self._build, self._hang_seconds = config, build, hang_seconds
+        self._numbers = count()
+        self._pending: dict[int, tuple[Request, Future[Scores]]] = {}
+        self._outbox: SimpleQueue[Any] | None = None  # None unless a child is ready
+        self._process: subprocess.Popen[bytes] | None = None
+        self._rate = 0.0
+        self._thread = threading.Thread(target=self._supervise, name="engine-supervisor", daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return self._outbox is not None and not self._closed
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._rate
+
+    @property
+    def pid(self) -> int | None:
+        process = self._process
+        return process.pid if process else None
+
+    def submit(self, request: Request) -> Future[Scores]:
+        future: Future[Scores] = Future()
+        with self._changed:
+            if self._closed:
+                future.set_exception(EngineFault(CLOSED))
+                return future
+            number = next(self._numbers)
+            self._pending[number] = request, future
+            if self._outbox:
+                self._outbox.put((number, request))
+        future.add_done_callback(lambda _: self._withdraw(number))
+        return future
+
+    def close(self) -> None:
+        """Fail whatever is pending, and end the child. It holds nothing that must be saved."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            if self._process:
+                self._process.kill()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(EXIT_SECONDS)
+
+    def _withdraw(self, number: int) -> None:
+        """A future that is done and still pending here was cancelled."""
+        with self._changed:
+            cancelled = self._pending.pop(number, None)
+            if cancelled and self._outbox:
+                self._outbox.put((number, None))
+        if cancelled:
+            cancelled[1].set_running_or_notify_cancel()
+
+    def _supervise(self) -> None:
+        # The child inherits this thread's mask, so from its first instruction it is deaf to a signal sent
+        # to the whole service. A node that is draining still needs it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        pause = FIRST_PAUSE
+        while not self._closed:
+            started = time.monotonic()
+            try:
+                self._run_child()
+            except Exception as error:  # such as no memory for a process
+                self._fail(EngineFault(f"the engine's process could not run: {error}"))
+            if time.monotonic() - started > STEADY_SECONDS:
+                pause = FIRST_PAUSE
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed, pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+        self._fail(EngineFault(CLOSED))
+
+    def _run_child(self) -> None:
+        channel, theirs = socket.socketpair()
+        with channel:
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # the node's stdout may be JSON alone
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    start_new_session=True,
+                )
+            outbox = SimpleQueue[Any]()
+            outbox.put((self._config, self._build, self._hang_seconds, log.getEffectiveLevel()))
+            sender = child.start_sending(channel, outbox)
+            try:
+                with self._changed:
+                    self._process = process
+                if not self._closed:
+                    self._fail(self._listen(process, channel, outbox))
+            finally:
+                process.kill()
+                outbox.put(None)
+                with suppress(OSError):
+                    channel.shutdown(socket.SHUT_RDWR)
+                sender.join()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(EXIT_SECONDS)  # its successor needs the device's memory
+                self._process = None
+
+    def _listen(
+        self, process: subprocess.Popen[bytes], channel: socket.socket, outbox: SimpleQueue[Any]
+    ) -> VerifierError:
+        """Serve one child for its whole life, and return what ended it."""
+        channel.settimeout(LOAD_SECONDS)
+        try:
+            for message in child.receive(channel):
+                match message:
+                    case logging.LogRecord():
+                        logging.getLogger(message.name).handle(message)
+                    case VerifierError():
+                        return message
+                    case Status(fault=None):
+                        self._rate = message.tokens_per_second
+                    case Status():
+                        return EngineFault(f"the engine's process was stopped: {message.fault}")
+                    case EngineInfo() as info, Status() as status:
+                        channel.settimeout(self._hang_seconds)
+                        self._open(info, status, outbox)
+                    case number, outcome:
+                        with self._changed:
+                            answered = self._pending.pop(number, None)
+                        if answered:
+                            settle(answered[1], outcome)
+        except TimeoutError:
+            return EngineFault(f"the engine's process was silent for {channel.gettimeout():.0f} s")
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+        return EngineFault(f"the engine's process ended with status {process.returncode}")
+
+    def _open(self, info: EngineInfo, status: Status, outbox: SimpleQueue[Any]) -> None:
+        # Left to choose, a child that found its GPU gone would load on the CPU.
+        self._config = replace(self._config, device=self._config.device or info.stack.get("device"))
+        log.info("The engine is ready in process %s, at %.0f tokens/s", self.pid, status.tokens_per_second)
+        with self._changed:
+            self._info, self._load_error, self._rate = info, None, status.tokens_per_second
+            self._outbox = outbox
+            for number, (request, _) in self._pending.items():
+                outbox.put((number, request))
+            self._changed.notify_all()
+
+    def _fail(self, error: VerifierError) -> None:
+        with self._changed:
+            if self._closed:
+                error = EngineFault(CLOSED)
+            else:
+                self.restarts += 1
+                self._load_error = None if self._outbox else error
+                log.error("The engine failed, and will be restarted: %s", error)
+            failed, self._pending, self._outbox = self._pending, {}, None
+            self._changed.notify_all()
+        for _, future in failed.values():
+            settle(future, EngineFault(str(error)))
