@@ -37,3 +37,29 @@ def tiny_verifier(tiny_profile):
 
     with Verifier(tiny_profile, device="cpu") as verifier:
         yield verifier
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--only-gpu-tests-may-skip", action="store_true", help="treat any other skip as a failure"
+    )
+
+
+def _fail_if_skipped(node, report):
+    if (
+        report.skipped
+        and node.config.getoption("--only-gpu-tests-may-skip")
+        and not node.get_closest_marker("gpu")
+    ):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip here: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped(item, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped(collector, (yield))
