@@ -1,64 +1,69 @@
 """The head's reductions in plain PyTorch."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 GROUP = 128  # the best k logits lie in the k groups with the largest maxima
+LOG2_E = math.log2(math.e)  # exp2 is four times as fast as exp on AMD cores
 CACHED_LOGITS = 100_000  # as many as one core's cache holds through several passes in float32
 
 
-def _padded(logits: Tensor) -> Tensor:
-    missing = -logits.shape[1] % GROUP
-    return pad(logits, (0, missing), value=-torch.inf) if missing else logits
+def _in_float32(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time, in one buffer that is padded to whole groups with -inf.
 
-
-def _rows_at_once(logits: Tensor) -> int:
-    if logits.is_cuda:
-        return len(logits)
-    return max(1, CACHED_LOGITS * torch.get_num_threads() // logits.shape[1])
-
-
-def _sums(x: Tensor) -> Tensor:
-    # In two steps, because threads would share out the sum of a lone row and change its bits.
-    return x.view(len(x), 8, -1).sum(2).sum(1)
+    The buffer always gives each thread whole rows, so every value takes the same vector formula and every
+    sum the same order, whatever the batch and the thread count. Its rows past the slice are left over.
+    """
+    rows, vocab_size = logits.shape
+    step = torch.get_num_threads() * max(2, CACHED_LOGITS // vocab_size)
+    buffer = logits.new_zeros(step, vocab_size + -vocab_size % GROUP, dtype=torch.float32)
+    for first in range(0, rows, step):
+        part = slice(first, min(first + step, rows))
+        buffer[: part.stop - first, :vocab_size] = logits[part]
+        if vocab_size % GROUP:
+            buffer[:, vocab_size:] = -torch.inf
+        yield part, buffer
 
 
 def _best(values: Tensor, ids: Tensor, k: int) -> Tensor:
     """The places of the k largest values of each row, with the lowest id first among equals."""
-    bits = (values.float() + 0.0).view(torch.int32)  # adding zero turns -0 into +0
+    bits = (values + 0.0).view(torch.int32)  # adding zero turns -0 into +0
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return ((ordered.long() << 32) - ids).topk(k).indices
 
 
 def rank_logits(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's k best logits in float32, their ids (the lowest first among equals), and log(sum(exp(x - best)))."""
-    logits = _padded(logits)
-    step = _rows_at_once(logits)
+    """Each row's k best logits, their ids (the lowest first among equals), and log(sum(exp(x - best)))."""
+    rows, vocab_size = logits.shape
     maxima, sums = [], []
-    for part in logits.split(step):
-        x = part.to(torch.float32, copy=True)
+    for _, x in _in_float32(logits):
         maxima.append(x.view(len(x), -1, GROUP).amax(2))
-        sums.append(_sums(x.sub_(maxima[-1].amax(1, keepdim=True)).exp_()))
-    count = logits.shape[1] // GROUP
-    groups = _best(torch.cat(maxima), torch.arange(count, device=logits.device), min(k, count))
+        sums.append(x.sub_(maxima[-1].amax(1, keepdim=True)).mul_(LOG2_E).exp2_().sum(1))
+    count = maxima[0].shape[1]
+    groups = _best(torch.cat(maxima)[:rows], torch.arange(count, device=logits.device), min(k, count))
     ids = (groups[..., None] * GROUP + torch.arange(GROUP, device=logits.device)).flatten(1)
-    candidates = logits.gather(1, ids)
+    candidates = (
+        logits.gather(1, ids.clamp_max(vocab_size - 1)).float().masked_fill_(ids >= vocab_size, -torch.inf)
+    )
     places = _best(candidates, ids, k)
-    return candidates.gather(1, places).float(), ids.gather(1, places).int(), torch.cat(sums).log()
+    return candidates.gather(1, places), ids.gather(1, places).int(), torch.cat(sums)[:rows].log()
 
 
 def weigh_logits(logits: Tensor, emitted: Tensor, best: Tensor, temperature: float) -> Tensor:
     """[rows, 4]: sums of exp((x - best) / temperature) over all logits, those below the emitted logit and
     those above it; then how many are above it."""
-    logits = _padded(logits)
-    step = _rows_at_once(logits)
-    rows = []
-    for part, own, top in zip(logits.split(step), emitted.split(step), best.split(step), strict=True):
-        x = part.float()
-        weights = (x - top[:, None]).div_(temperature).exp_()
-        mask = torch.empty_like(x)
-        below = _sums(torch.lt(x, own[:, None], out=mask).mul_(weights))
-        count = _sums(torch.gt(x, own[:, None], out=mask))
-        rows.append(torch.stack([_sums(weights), below, _sums(mask.mul_(weights)), count], 1))
-    return torch.cat(rows)
+    sums, masks = [], None
+    for part, x in _in_float32(logits):
+        if masks is None:
+            masks = x.new_empty(2, *x.shape)
+            emitted, best = (pad(column, (0, len(x)))[:, None] for column in (emitted, best))
+        rows = slice(part.start, part.start + len(x))
+        torch.lt(x, emitted[rows], out=masks[0])
+        count = torch.gt(x, emitted[rows], out=masks[1]).sum(1)
+        weights = x.sub_(best[rows]).mul_(LOG2_E / temperature).exp2_()
+        sums.append(torch.stack([weights.sum(1), *masks.mul_(weights).sum(2), count], 1))
+    return torch.cat(sums)[: len(logits)]

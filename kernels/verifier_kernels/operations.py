@@ -16,6 +16,7 @@ class Operations(NamedTuple):
     gate_heads: Callable[..., Activation]
     gated_norm: Callable[..., Activation]
     rotate: Callable[..., Tensor]
+    merge_attention: Callable[..., Tensor]
     convolve: Callable[..., Tensor]
     delta_gates: Callable[..., tuple[Tensor, Tensor]]
     delta_rule: Callable[..., tuple[Tensor, Tensor | None]]
@@ -30,6 +31,7 @@ TWINS = Operations(
     twins.gate_heads,
     twins.gated_norm,
     twins.rotate,
+    twins.merge_attention,
     twins.convolve,
     twins.delta_gates,
     twins.delta_rule,
@@ -40,7 +42,7 @@ TWINS = Operations(
 
 def fused() -> Operations:
     """The Triton kernels. Only this imports Triton, which not every platform has."""
-    from verifier_kernels import convolution, delta, gating, head, norm, rope
+    from verifier_kernels import convolution, delta, gating, head, merge, norm, rope
 
     return Operations(
         64,  # the block FP8 matmul gives other bits below this
@@ -49,6 +51,7 @@ def fused() -> Operations:
         gating.gate_heads,
         gating.gated_norm,
         rope.rotate,
+        merge.merge_attention,
         convolution.convolve,
         delta.delta_gates,
         delta.delta_rule,

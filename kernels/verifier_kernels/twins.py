@@ -6,12 +6,13 @@ formula that rounds differently from the vector one.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
 from verifier_kernels.activation import Activation, Form, quantise
 
@@ -58,11 +59,21 @@ def add_norm(
     return stream, _emit(_normalised(stream, weight, eps), stream.dtype, form)
 
 
+@cache
+def _silu_rounds_alike(dtype: torch.dtype) -> bool:
+    """Whether the two formulas agree once rounded, which a 16-bit format lets us try for every input."""
+    if dtype.itemsize != 2:
+        return False
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).nan_to_num()
+    strided = every.repeat_interleave(2)[::2]  # takes the scalar formula throughout
+    return torch.equal(silu(strided), torch.cat([silu(part) for part in every.split(4096)]))
+
+
 def swiglu(gate_up: Tensor, form: Form) -> Activation:
     gate, up = gate_up.chunk(2, 1)
-    product = _widened(gate)
-    divisor = product.neg().exp_().add_(1)
-    return _emit(product.div_(divisor).mul_(divisor.copy_(up)), gate_up.dtype, form)
+    if gate.is_cpu and _silu_rounds_alike(gate.dtype):  # three times as fast, for one more rounding
+        return _emit(silu(gate).mul_(up), gate.dtype, form)
+    return _emit(gate / _inverse_sigmoid(gate) * up, gate.dtype, form)
 
 
 def gate_heads(heads: Tensor, projected: Tensor | None, form: Form) -> Activation:
@@ -106,10 +117,20 @@ def rotate(
     return x[:, :heads].to(kv.dtype).contiguous()
 
 
+def merge_attention(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tensor:
+    """Fold attention over further keys into `out` [rows, heads, size], and return the joint log-sum-exp.
+
+    lse: [heads, rows]. The other pair may have extra rows at the end.
+    """
+    other, other_lse = other[: len(out)], other_lse[:, : len(out)]
+    out.copy_(out + (other.float() - out) / _inverse_sigmoid(other_lse - lse).t()[..., None])
+    return torch.logaddexp(lse, other_lse)
+
+
 def convolve(
     x: Tensor, weight: Tensor, before: Tensor, sequences: Sequences, size: int, unit: bool
 ) -> Tensor:
-    """silu of a causal convolution down each sequence, as [rows, heads, size]; `unit` scales heads to length 1.
+    """silu of a causal convolution down each sequence, as [rows, heads, size], each of length 1 if `unit`.
 
     weight: [taps, width] float32. before: [n, taps - 1, width], the rows that precede each sequence.
     """

@@ -1,1 +1,1 @@
-"""The benchmark: ours, plain transformers and the matmul floor, in one run."""
+"""Times the product from a Task's bytes to its result, beside plain transformers and the matmul floor."""

@@ -80,7 +80,7 @@ def load_model(folder: Path, config: Config, device: torch.device, dtype: torch.
     """Build one of transformers' own classes from tensors that we read, so that it opens no file itself."""
     tensors = {name: shard.get_tensor(name).clone() for name, shard in open_shards(folder).items()}
     try:
-        settings = transformers.AutoConfig.for_model(**_without_code(config))
+        settings = transformers_config(config)
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
         if model_class.config_class is not type(settings):
             settings = settings.get_text_config()
@@ -96,6 +96,10 @@ def load_model(folder: Path, config: Config, device: torch.device, dtype: torch.
         if names := sorted(report[f"{kind}_keys"]):
             raise BadInput(f"the checkpoint has {len(names)} {kind} tensors, such as {names[0]}")
     return model.to(device)
+
+
+def transformers_config(config: Config) -> Any:
+    return transformers.AutoConfig.for_model(**_without_code(config))
 
 
 def _without_code(config: Config) -> Config:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from verifier.engine.architecture import Architecture
 from verifier.engine.batch import Inputs, Piece
+from verifier_kernels.operations import Operations
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ NO_TILES = 1 << 30
 def flash(
     q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, longest: int
 ) -> tuple[Tensor, Tensor]:
-    """Packed causal attention, where each sequence's queries are its last positions. Also [heads, rows] lse."""
+    """Packed causal attention, each sequence's queries being its last positions; and lse [heads, rows]."""
     longest = max(longest, 2)  # told of a single query, it takes a decoding path with other bits
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, query_bounds, key_bounds, longest, longest, 0.0, True, False
@@ -31,7 +32,7 @@ def flash(
 
 
 def cudnn(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention with no mask, over [positions, heads, size]. Also [heads, rows] lse."""
+    """Attention with no mask, over [positions, heads, size]; and lse [heads, rows]."""
     heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
     return out[0].transpose(0, 1), lse.reshape(q.shape[1], len(q))
@@ -47,12 +48,10 @@ def spans(stop: int) -> Iterator[slice]:
 
 
 class FlashAttention:
-    def __init__(self, tile: int = NO_TILES, query_sizes: tuple[int, ...] = ()) -> None:
+    def __init__(self, ops: Operations, tile: int = NO_TILES, query_sizes: tuple[int, ...] = ()) -> None:
         """`query_sizes` are the row counts that cuDNN is given, in rising order up to the tile."""
-        from verifier_kernels.merge import merge_attention
-
         self.name = "flash+cudnn" if query_sizes else "flash"
-        self.tile, self._query_sizes, self._merge = tile, query_sizes, merge_attention
+        self.tile, self._query_sizes, self._ops = tile, query_sizes, ops
 
     def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
         pieces = inputs.batch.pieces
@@ -77,28 +76,28 @@ class FlashAttention:
             q = torch.nn.functional.pad(q, (0, 0, 0, 0, 0, size - len(q)))
         # The shortest run first, so that the largest share is rounded the fewest times.
         for span in reversed(list(spans(piece.tile_start))):
-            lse = self._merge(out, lse, *cudnn(q, keys[span], values[span]))
+            lse = self._ops.merge_attention(out, lse, *cudnn(q, keys[span], values[span]))
 
 
 def choose_flash(
-    shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int = TILE
+    ops: Operations, shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int = TILE
 ) -> FlashAttention:
     """Plan cuDNN's shapes, and use it only if it agrees with FlashAttention on this machine."""
     if shape.context_length <= tile:
-        return FlashAttention()
+        return FlashAttention(ops)
     try:
-        return FlashAttention(tile, _try_cudnn(shape, device, dtype, tile))
+        return FlashAttention(ops, tile, _try_cudnn(ops, shape, device, dtype, tile))
     except torch.OutOfMemoryError:
         raise  # a passing shortage must not choose the kernels, and with them the bits
     except RuntimeError as error:
         log.warning("Long Tasks will be slower, because cuDNN attention failed its trial: %s", error)
-        return FlashAttention()
+        return FlashAttention(ops)
 
 
-def _try_cudnn(shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int) -> tuple[int, ...]:
+def _try_cudnn(
+    ops: Operations, shape: Architecture, device: torch.device, dtype: torch.dtype, tile: int
+) -> tuple[int, ...]:
     """The query sizes that give the same bits as a whole tile, for every run of keys."""
-    from verifier_kernels.merge import merge_attention
-
     generator = torch.Generator(device).manual_seed(0)
     longest = max(2 * tile, next(spans(shape.context_length - 1)).stop)
     q, keys, values = (
@@ -110,7 +109,7 @@ def _try_cudnn(shape: Architecture, device: torch.device, dtype: torch.dtype, ti
     out, lse = flash(q, keys[tile : 2 * tile], values[tile : 2 * tile], one, one, tile)
     if lse.shape != (shape.heads, tile):
         raise RuntimeError(f"FlashAttention's log-sum-exp has shape {list(lse.shape)}")
-    merge_attention(out, lse, *cudnn(q, keys[:tile], values[:tile]))
+    ops.merge_attention(out, lse, *cudnn(q, keys[:tile], values[:tile]))
     if not (out - expected).float().norm() <= 0.02 * expected.float().norm():  # a few roundings of 2^-9
         raise RuntimeError("its result differs from FlashAttention's")
 

@@ -21,6 +21,7 @@ from verifier.engine.layers import Parts
 from verifier.engine.runner import PackedRunner, Runner
 from verifier.engine.weights import Checkpoint, RandomWeights
 from verifier.errors import BadInput
+from verifier_kernels.operations import Operations
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +47,19 @@ def load_runner(config: EngineConfig, random_shape: Config | None = None) -> Run
         if random_shape
         else Checkpoint(config.model_dir, device)
     )
-    decoder = Decoder(Parts(shape, weights, dtype, ops, _attention(shape, device, dtype)))
+    decoder = Decoder(Parts(shape, weights, dtype, ops, _attention(ops, shape, device, dtype)))
     cache_bytes = config.prefix_cache_bytes
     return PackedRunner(decoder, _default_cache_bytes(device) if cache_bytes is None else cache_bytes)
 
 
-def _attention(shape: Architecture, device: torch.device, dtype: torch.dtype) -> Attend:
+def _attention(ops: Operations, shape: Architecture, device: torch.device, dtype: torch.dtype) -> Attend:
     if (
         device.type == "cuda"
         and dtype != torch.float32
         and shape.head_size % 8 == 0
         and shape.head_size <= 256
     ):
-        return choose_flash(shape, device, dtype)
+        return choose_flash(ops, shape, device, dtype)
     return BlockAttention()
 
 

@@ -18,6 +18,7 @@ from verifier.engine.job import Job, check_request, new_job
 from verifier.engine.loading import load_runner
 from verifier.engine.loop import Loop
 from verifier.engine.runner import Runner
+from verifier.engine.shapes import SHAPES
 from verifier.errors import BadInput, EngineFault, VerifierError
 from verifier_kernels.twins import BLOCK
 
@@ -51,12 +52,16 @@ class LocalEngine:
     @classmethod
     def with_random_weights(
         cls,
-        shape: Config,
+        shape: str | Config,
         device: str | None = None,
         batch_tokens: int | None = None,
         prefix_cache_bytes: int | None = None,
     ) -> Self:
-        """An engine for timing, over seeded weights for this content of a config.json."""
+        """An engine for timing, over seeded weights of a named shape or of a config.json's content."""
+        if isinstance(shape, str):
+            if shape not in SHAPES:
+                raise BadInput(f"there is no shape {shape!r}; the shapes are {', '.join(SHAPES)}")
+            shape = SHAPES[shape]
         return cls(EngineConfig(Path(), device, None, batch_tokens, prefix_cache_bytes), shape)
 
     @property

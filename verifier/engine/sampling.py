@@ -51,7 +51,7 @@ def weigh(
 
 
 def _penalise(logits: Tensor, request: Request, sampling: Sampling, first: int) -> None:
-    """vLLM's rules: repetition looks at the prompt and the output so far, the other two at the output alone."""
+    """vLLM's rules: repetition looks at the prompt and the output so far, the others at the output alone."""
     rows, vocab_size = logits.shape
     output = request.output[: first + rows - 1].astype(np.int64)
     in_prompt = np.zeros(vocab_size, np.int32)
