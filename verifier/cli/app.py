@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from verifier.cli import bench, devnet, profile, run_task
+from verifier.cli import audit, bench, devnet, profile, run_task, trace
 from verifier.cli.common import emit, error_document, note
 from verifier.errors import VerifierError
 
@@ -17,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run-task")(run_task.run_task)
+app.command("audit")(audit.audit)
+app.command("trace")(trace.trace)
 app.command("bench")(bench.bench)
 app.add_typer(devnet.app, name="devnet")
 app.add_typer(profile.app, name="profile")

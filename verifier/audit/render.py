@@ -1,0 +1,134 @@
+"""A dossier as Markdown or as one self-contained HTML page. Whatever a receipt says stays text."""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from verifier.audit.dossier import Dossier, Reading
+from verifier.audit.rows import tally
+from verifier.protocol.values import SCALE
+
+# Control characters but tab and newline, and those that reorder the text around them.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_PLOT_COLUMNS = 340
+_SHADE_BOUNDS = (
+    ("mean_abs_logprob_diff_fp_1e6", "pass_bound"),
+    ("abs_logprob_diff_p95_fp_1e6", "pass_bound"),
+    ("abs_logprob_diff_p99_fp_1e6", "pass_bound"),
+    ("mean_abs_logprob_diff_fp_1e6", "reject_bound"),
+)
+
+
+def visible(text: object) -> str:
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _markdown_text(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    return _MARKDOWN.sub(lambda match: "\\" + match[0], " ".join(visible(value).split()))
+
+
+def _fenced(text: str) -> Markup:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return Markup(f"{fence}text\n{visible(text)}\n{fence}")
+
+
+def _html_text(value: object) -> object:
+    return value if isinstance(value, Markup) else visible(value)
+
+
+def _gauge(reading: Reading) -> float:
+    """Percent along a bar whose thirds are PASS, INCONCLUSIVE and REJECT."""
+    low, high = reading.pass_bound, reading.reject_bound
+    if low <= high:
+        return float(np.interp(reading.value, (0, low, high, 2 * high), (1, 33.3, 66.7, 99)))
+    return float(np.interp(reading.value, (0, high, low, SCALE), (99, 66.7, 33.3, 1)))
+
+
+@dataclass(frozen=True)
+class _Differences:
+    """The shaded output and the plot. Shades change at the Profile's own bounds."""
+
+    values: list[int | None]
+    bounds: list[int]
+
+    def shade(self, value: int | None) -> str:
+        return "none" if value is None else f"s{bisect_left(self.bounds, value)}"
+
+    def tokens(self, labels: Any) -> Markup:
+        """Built here, since a template's loop takes seconds over a long output."""
+        return Markup(
+            "".join(
+                f'<span class={self.shade(value)} title="{position}: '
+                f'{"not compared" if value is None else f"{value / SCALE:.4f}"}">'
+                f"{label and escape(visible(label))}</span>"
+                for position, (value, label) in enumerate(zip(self.values, labels, strict=False))
+            )
+        )
+
+    @property
+    def columns(self) -> list[int | None]:
+        """A long output is binned by its worst position, so that no spike is lost."""
+        step = -(-len(self.values) // _PLOT_COLUMNS)
+        bins = (self.values[start : start + step] for start in range(0, len(self.values), step))
+        return [None if None in chunk else max(filter(None, chunk), default=0) for chunk in bins]
+
+    @property
+    def worst(self) -> list[tuple[int, int | None]]:
+        return sorted(enumerate(self.values), key=lambda pair: (pair[1] is not None, -(pair[1] or 0)))[:10]
+
+
+def _differences(dossier: Dossier) -> _Differences | None:
+    if not dossier.abs_diff_fp:
+        return None
+    readings = {reading.name: reading for reading in dossier.metrics[0].readings}
+    bounds = sorted(getattr(readings[name], bound) for name, bound in _SHADE_BOUNDS if name in readings)
+    return _Differences(dossier.abs_diff_fp, bounds)
+
+
+def _facts(dossier: Dossier) -> dict[str, object]:
+    model = dossier.model
+    facts = {
+        "Task": dossier.task_id.hex(),
+        "Chain": dossier.chain_id,
+        "Round": dossier.verify_round,
+        "Model": model and f"{model.repo_id} at {model.revision[:12]}",
+        "Tokens": None if dossier.tokens is None else f"{dossier.tokens:,}",
+        "Worker": dossier.worker_address,
+        "Verifier": "a placeholder, offline" if dossier.placeholder else dossier.verifier_address,
+        "Stack": dossier.stack and ", ".join(f"{name} {value}" for name, value in dossier.stack.items()),
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def render(dossier: Dossier, *, as_html: bool) -> str:
+    environment = Environment(
+        loader=PackageLoader("verifier.audit"),
+        autoescape=as_html,
+        finalize=_html_text if as_html else _markdown_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"fenced": _fenced, "gauge": _gauge, "real": lambda fp: f"{fp / SCALE:.4f}"}
+    text, labels = dossier.text, None
+    if text and text.output_ids is not None:
+        labels = text.output_tokens or [f"{token} " for token in text.output_ids]
+    return environment.get_template("dossier.html.jinja" if as_html else "dossier.md.jinja").render(
+        dossier=dossier,
+        facts=_facts(dossier),
+        tally=tally(dossier.checks),
+        differences=_differences(dossier),
+        labels=labels,
+        blanks=repeat(""),
+        prompt=text and (text.prompt or " ".join(map(str, text.prompt_ids or ()))),
+    )
