@@ -22,7 +22,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from verifier.engine.interface import Scores
-from verifier.engine.replica import STATUS_SECONDS, Replica, portable
+from verifier.engine.replica import STATUS_SECONDS, Replica, Reporting, portable
 
 PR_SET_PDEATHSIG = 1
 
@@ -54,11 +54,13 @@ def serve(channel: socket.socket) -> None:
     logging.basicConfig(level=log_level, format="%(message)s", handlers=[QueueHandler(outbox)])
     logging.captureWarnings(True)
     try:
-        replica = Replica(build(config), hang_seconds)
+        engine = build(config)
+        replica = engine if isinstance(engine, Reporting) else Replica(engine, hang_seconds)
     except Exception as error:
         outbox.put(portable(error))
         outbox.put(None)
-        return sender.join()
+        sender.join()
+        return
     outbox.put((replica.info, replica.status()))
     futures: dict[int, Future[Scores]] = {}
 

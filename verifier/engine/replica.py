@@ -1,15 +1,17 @@
 """An engine that lives outside the node's process: its measured rate and its health."""
 
+import os
+import platform
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from verifier.engine.interface import EngineConfig, Request, Scorer, Scores
+from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scorer, Scores
 from verifier.errors import EngineFault, VerifierError
 
 T = TypeVar("T")
@@ -20,15 +22,38 @@ STATUS_SECONDS = 0.5  # between reports of a replica's health
 HANG_SECONDS = 60.0  # the least time without progress that counts as a hang
 HANG_BATCHES = 40  # or this many batches' time, if longer: attention slows a batch deep in a long sequence
 LOAD_SECONDS = 3600.0  # a first start may download and hash the model, and compile kernels
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before a restart
+STEADY_SECONDS = 120.0
 RATE_MARGIN = 0.8
 HALF_LIFE_SECONDS = 60.0  # of a measurement's weight in the rate
 IDLE_SECONDS = 300.0  # between probes. Without them, a node that once looked slow would never get work again.
 
 
-class Status(NamedTuple):
+class Load(NamedTuple):
+    """One warm replica."""
+
+    host: str
+    pid: int
     tokens_per_second: float
     busy_seconds: float  # in all, with at least one request pending
-    fault: str | None  # why only a new process will do
+
+
+class Status(NamedTuple):
+    replicas: tuple[Load, ...]
+    fault: str | None = None  # why only a new process will do
+    restarts: int = 0
+
+
+@runtime_checkable
+class Reporting(Protocol):
+    """What the supervised process serves: one Replica, or a cluster of them."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def submit(self, request: Request) -> Future[Scores]: ...
+
+    def status(self) -> Status: ...
 
 
 def local_engine(config: EngineConfig) -> Scorer:
@@ -40,6 +65,11 @@ def local_engine(config: EngineConfig) -> Scorer:
 def portable(error: BaseException) -> VerifierError:
     """Another library's exception would import that library wherever it was unpickled."""
     return error if isinstance(error, VerifierError) else EngineFault(f"{type(error).__name__}: {error}")
+
+
+def next_pause(pause: float, lived: float) -> float:
+    """It doubles while failures follow each other closely."""
+    return FIRST_PAUSE if lived > STEADY_SECONDS else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
 
 
 def settle(future: Future[T], outcome: T | VerifierError) -> None:
@@ -92,7 +122,7 @@ class Replica:
             is_stale = not self._pending and now - self._measured_at > IDLE_SECONDS
         if is_stale:
             self._probe()
-        return Status(RATE_MARGIN * rate, busy_seconds, fault)
+        return Status((Load(platform.node(), os.getpid(), RATE_MARGIN * rate, busy_seconds),), fault)
 
     def _probe(self) -> Future[Scores]:
         """A quarter of a batch, all of it scored: slower for each token than real work is."""

@@ -13,22 +13,30 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Self
 
 from verifier.engine import child
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.replica import CLOSED, HANG_SECONDS, LOAD_SECONDS, Build, Status, local_engine, settle
-from verifier.engine.watched import Watched
+from verifier.engine.replica import (
+    CLOSED,
+    HANG_SECONDS,
+    LOAD_SECONDS,
+    Build,
+    Load,
+    Status,
+    local_engine,
+    next_pause,
+    settle,
+)
 from verifier.errors import EngineFault, VerifierError
+from verifier.files import cache_dir
 
 log = logging.getLogger(__name__)
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before a restart; it doubles while failures follow closely
-STEADY_SECONDS = 120.0
 EXIT_SECONDS = 30.0  # a process inside a wedged driver can outlast SIGKILL
 
 
-class SupervisedEngine(Watched):
+class SupervisedEngine:
     """A `WatchedScorer`. The constructor returns at once. `build` is pickled, and called in the child.
 
     When the child fails, requests in flight fail with EngineFault. Those submitted later wait for the
@@ -38,28 +46,56 @@ class SupervisedEngine(Watched):
     def __init__(
         self, config: EngineConfig, build: Build = local_engine, *, hang_seconds: float = HANG_SECONDS
     ) -> None:
-        super().__init__()
         self._config, self._build, self._hang_seconds = config, build, hang_seconds
+        self._changed = threading.Condition()
+        self._info: EngineInfo | None = None
+        self._load_error: VerifierError | None = None
+        self._closed = False
         self._numbers = count()
         self._pending: dict[int, tuple[Request, Future[Scores]]] = {}
         self._outbox: SimpleQueue[Any] | None = None  # None unless a child is ready
         self._process: subprocess.Popen[bytes] | None = None
-        self._rate = 0.0
+        self._status, self._rate, self._restarts = Status(()), 0.0, 0
         self._thread = threading.Thread(target=self._supervise, name="engine-supervisor", daemon=True)
         self._thread.start()
 
     @property
     def ready(self) -> bool:
-        return self._outbox is not None and not self._closed
+        return bool(self.replicas)
 
     @property
     def tokens_per_second(self) -> float:
         return self._rate
 
     @property
+    def replicas(self) -> tuple[Load, ...]:
+        return () if self._closed else self._status.replicas
+
+    @property
+    def restarts(self) -> int:
+        with self._changed:
+            return self._restarts + self._status.restarts
+
+    @property
     def pid(self) -> int | None:
         process = self._process
         return process.pid if process else None
+
+    @property
+    def info(self) -> EngineInfo:
+        """Blocks until the first load, and raises its error. After that it never blocks."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._info or self._load_error or self._closed)
+            if self._info is None:
+                raise self._load_error or EngineFault(CLOSED)
+            return self._info
+
+    def wait_ready(self, timeout: float | None = None) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.ready or self._load_error or self._closed, timeout)
+            if self._load_error and not self.ready:
+                raise self._load_error
+            return self.ready
 
     def submit(self, request: Request) -> Future[Scores]:
         future: Future[Scores] = Future()
@@ -84,6 +120,12 @@ class SupervisedEngine(Watched):
         if threading.current_thread() is not self._thread:
             self._thread.join(EXIT_SECONDS)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _withdraw(self, number: int) -> None:
         """A future that is done and still pending here was cancelled."""
         with self._changed:
@@ -97,18 +139,16 @@ class SupervisedEngine(Watched):
         # The child inherits this thread's mask, so from its first instruction it is deaf to a signal sent
         # to the whole service. A node that is draining still needs it.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        pause = FIRST_PAUSE
+        pause = 0.0
         while not self._closed:
             started = time.monotonic()
             try:
                 self._run_child()
             except Exception as error:  # such as no memory for a process
                 self._fail(EngineFault(f"the engine's process could not run: {error}"))
-            if time.monotonic() - started > STEADY_SECONDS:
-                pause = FIRST_PAUSE
+            pause = next_pause(pause, time.monotonic() - started)
             with self._changed:
                 self._changed.wait_for(lambda: self._closed, pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
         self._fail(EngineFault(CLOSED))
 
     def _run_child(self) -> None:
@@ -120,7 +160,7 @@ class SupervisedEngine(Watched):
                     stdin=subprocess.DEVNULL,
                     stdout=2,  # the node's stdout may be JSON alone
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=_environment(),
                     start_new_session=True,
                 )
             outbox = SimpleQueue[Any]()
@@ -132,7 +172,8 @@ class SupervisedEngine(Watched):
                 if not self._closed:
                     self._fail(self._listen(process, channel, outbox))
             finally:
-                process.kill()
+                with suppress(ProcessLookupError):  # with whatever it started
+                    os.killpg(process.pid, signal.SIGKILL)
                 outbox.put(None)
                 with suppress(OSError):
                     channel.shutdown(socket.SHUT_RDWR)
@@ -154,7 +195,7 @@ class SupervisedEngine(Watched):
                     case VerifierError():
                         return message
                     case Status(fault=None):
-                        self._rate = message.tokens_per_second
+                        self._note(message)
                     case Status():
                         return EngineFault(f"the engine's process was stopped: {message.fault}")
                     case EngineInfo() as info, Status() as status:
@@ -174,12 +215,18 @@ class SupervisedEngine(Watched):
     def _open(self, info: EngineInfo, status: Status, outbox: SimpleQueue[Any]) -> None:
         # Left to choose, a child that found its GPU gone would load on the CPU.
         self._config = replace(self._config, device=self._config.device or info.stack.get("device"))
-        log.info("The engine is ready in process %s, at %.0f tokens/s", self.pid, status.tokens_per_second)
         with self._changed:
-            self._info, self._load_error, self._rate = info, None, status.tokens_per_second
+            self._info, self._load_error = info, None
             self._outbox = outbox
             for number, (request, _) in self._pending.items():
                 outbox.put((number, request))
+            self._note(status)
+        log.info("The engine is ready in process %s, at %.0f tokens/s", self.pid, self._rate)
+
+    def _note(self, status: Status) -> None:
+        with self._changed:
+            self._status = status
+            self._rate = sum(replica.tokens_per_second for replica in status.replicas) or self._rate
             self._changed.notify_all()
 
     def _fail(self, error: VerifierError) -> None:
@@ -187,10 +234,16 @@ class SupervisedEngine(Watched):
             if self._closed:
                 error = EngineFault(CLOSED)
             else:
-                self.restarts += 1
+                self._restarts, self._status = self.restarts + 1, Status(())
                 self._load_error = None if self._outbox else error
-                log.error("The engine failed, and will be restarted: %s", error)
+                log.error("The engine failed, and will be started again: %s", error)
             failed, self._pending, self._outbox = self._pending, {}, None
             self._changed.notify_all()
         for _, future in failed.values():
             settle(future, EngineFault(str(error)))
+
+
+def _environment() -> dict[str, str]:
+    """The node's settings stay behind, since they may hold the keystore's password."""
+    kept = {name: value for name, value in os.environ.items() if not name.upper().startswith("VERIFIER_")}
+    return kept | {"VERIFIER_CACHE": str(cache_dir()), "PYTHONPATH": os.pathsep.join(sys.path)}

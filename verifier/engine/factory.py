@@ -1,0 +1,36 @@
+"""From the operator's choice of engine to what `Verifier(engine=...)` takes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from verifier.engine.cluster import ClusterEngine, Placement
+from verifier.engine.interface import EngineConfig, Scorer
+from verifier.engine.replica import Build, local_engine
+from verifier.engine.supervised import SupervisedEngine
+from verifier.errors import BadInput
+
+# Returns a hash-checked model folder: this one, or with None, one that it finds or downloads.
+VerifyFolder = Callable[[Path | None], Path]
+
+
+def engine_factory(
+    engine: str, verify: VerifyFolder, *, address: str | None = None, replicas: int | None = None
+) -> Build:
+    """`verify` is `partial(verified_folder, model)`. It is pickled, and runs before every load elsewhere."""
+    name, build = engine.lower(), partial(_verified_engine, verify)
+    if name == "ray":
+        return partial(ClusterEngine, placement=Placement(address, replicas), build=build)
+    if name not in ("local", "supervised"):
+        raise BadInput(f"there is no engine {engine!r}; the engines are local, supervised and ray")
+    if address is not None or replicas is not None:
+        raise BadInput(f"a Ray address and a number of replicas are for the ray engine, not the {name} one")
+    return local_engine if name == "local" else partial(SupervisedEngine, build=build)
+
+
+def _verified_engine(verify: VerifyFolder, config: EngineConfig) -> Scorer:
+    """On another machine the node's path may not exist, and on any the files may have changed since."""
+    return local_engine(
+        replace(config, model_dir=verify(config.model_dir if config.model_dir.is_dir() else None))
+    )
