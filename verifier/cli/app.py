@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from verifier.cli import audit, bench, devnet, profile, run_task, trace
+from verifier.cli import audit, bench, devnet, keys, operator, profile, run_task, trace
 from verifier.cli.common import emit, error_document, note
 from verifier.errors import VerifierError
 
@@ -21,6 +21,8 @@ app.command("audit")(audit.audit)
 app.command("trace")(trace.trace)
 app.command("bench")(bench.bench)
 app.add_typer(devnet.app, name="devnet")
+app.add_typer(keys.app, name="keys")
+app.add_typer(operator.app, name="operator")
 app.add_typer(profile.app, name="profile")
 
 

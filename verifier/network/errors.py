@@ -23,10 +23,6 @@ class NotYet(Unavailable):
     """The chain has not reached the stage that was asked about."""
 
 
-class PinMismatch(Unavailable):
-    """A server's TLS key is not the one in its descriptor."""
-
-
 class Advice(Enum):
     RETRY = "retry"  # the same call may work shortly
     NEXT_BUILDER = "next_builder"  # this one cannot help for now

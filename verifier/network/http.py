@@ -1,0 +1,103 @@
+"""What every HTTP client here shares: no proxy, redirect or compression, bounded bodies, pinned TLS."""
+
+import ssl
+from collections.abc import AsyncIterator
+from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+
+import httpx
+
+from verifier.network.errors import Malformed, quote
+from verifier.protocol.framing import digest
+
+
+class PinMismatch(ssl.SSLError):
+    """An SSLError, so that the layers above close the socket as after any failed handshake."""
+
+
+@cache
+def public_tls() -> ssl.SSLContext:
+    """Ordinary checks against the usual authorities, or those that SSL_CERT_FILE names."""
+    return httpx.create_ssl_context()
+
+
+def key_pin(certificate: bytes) -> bytes:
+    """SHA-256 of a DER certificate's SubjectPublicKeyInfo."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = x509.load_der_x509_certificate(certificate).public_key()
+    return digest(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+
+
+def pinned_tls(pin: bytes) -> ssl.SSLContext:
+    """For asyncio only. The pin replaces the authority and host-name checks, inside the handshake."""
+
+    class Pinned(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            try:
+                found = key_pin(self.getpeercert(binary_form=True) or b"")
+            except Exception as error:  # cryptography has several types for a certificate it cannot read
+                raise PinMismatch(0, "its TLS certificate cannot be read") from error
+            if found != pin:
+                raise PinMismatch(0, f"its TLS key hashes to {found.hex()}, not to the pin {pin.hex()}")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.sslobject_class = Pinned
+    return context
+
+
+def new_client(
+    tls: ssl.SSLContext | None = None, transport: httpx.AsyncBaseTransport | None = None
+) -> httpx.AsyncClient:
+    """Callers set their own time limits. No cap on connections, lest one slow peer starve the others."""
+    return httpx.AsyncClient(
+        verify=tls or public_tls(),
+        transport=transport,
+        trust_env=False,
+        follow_redirects=False,
+        timeout=None,
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=30),
+        headers={"Accept-Encoding": "identity", "User-Agent": "trueopen-verifier"},
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+    )
+
+
+def body_pieces(response: httpx.Response) -> AsyncIterator[bytes]:
+    if response.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Malformed("the response is compressed, which we did not offer")
+    return response.aiter_bytes()
+
+
+async def read_body(response: httpx.Response, limit: int) -> bytes:
+    body = bytearray()
+    stated = response.headers.get("content-length", "")
+    if not (stated.isdecimal() and int(stated) > limit):
+        async for piece in body_pieces(response):
+            body += piece
+            if len(body) > limit:
+                break
+        else:
+            return bytes(body)
+    raise Malformed(f"the response is longer than {limit:,} bytes")
+
+
+def tls_failure(error: BaseException | None) -> ssl.SSLError | None:
+    """The refused handshake behind one of httpx's errors. A connection that merely broke is not one."""
+    broken = ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLWantReadError, ssl.SSLZeroReturnError
+    while error:
+        if isinstance(error, ssl.SSLError):
+            return None if isinstance(error, broken) else error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def describe(error: BaseException) -> str:
+    """Many connection errors have no text but their type."""
+    if isinstance(error, TimeoutError | httpx.TimeoutException):
+        return "no answer in time"
+    return quote(error) or type(error).__name__

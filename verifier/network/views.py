@@ -1,0 +1,343 @@
+"""The chain's state as its REST gateway spells it, under the chain's own field names.
+
+Hashes are hex, other bytes are base64, and 64-bit integers are strings. Unknown keys are ignored.
+An enum is its name without the prefix, such as "REVEALING", so that a new value breaks nothing.
+"""
+
+from base64 import b64decode
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, AliasChoices, AliasPath, AwareDatetime, BeforeValidator, Field
+
+from verifier.protocol.profile import Profile
+from verifier.protocol.records import U32, U64, Address, Hash, Record
+from verifier.protocol.summary import MetricSummary
+from verifier.protocol.worker import EvidenceCommitments
+
+
+def _without(prefix: str) -> AfterValidator:
+    return AfterValidator(lambda name: name.removeprefix(prefix))
+
+
+def _from_base64(value: object) -> object:
+    return b64decode(value, validate=True) if isinstance(value, str) else value
+
+
+def _atomic_units(value: object) -> object:
+    return (value.get("atomic_units") or 0) if isinstance(value, dict) else value
+
+
+def at(*path: str) -> Any:
+    """A field that lies deeper in the JSON."""
+    return Field(validation_alias=AliasPath(*path))
+
+
+Name = Annotated[str, Field(pattern=r"^[A-Z0-9_]{0,100}$")]
+Text = Annotated[str, Field(max_length=4096)]
+Base64 = Annotated[bytes, BeforeValidator(_from_base64)]
+Amount = Annotated[int, Field(ge=0), BeforeValidator(_atomic_units)]
+Phase = Annotated[Name, _without("TASK_PHASE_")]
+VerificationStatus = Annotated[Name, _without("VERIFICATION_STATUS_")]
+Finality = Annotated[Name, _without("TASK_FINALITY_STATUS_V1_")]
+TaskVerdict = Annotated[Name, _without("TASK_VERDICT_")]
+FailureClass = Annotated[Name, _without("TASK_FAILURE_CLASS_")]
+KeyStatus = Annotated[Name, _without("SERVICE_KEY_STATUS_")]
+ModelStatus = Annotated[Name, _without("MODEL_PROFILE_STATUS_")]
+
+
+class Block(Record):
+    chain_id: Text
+    height: U64
+    time: AwareDatetime
+
+
+class TaskCore(Record):
+    task_id: Hash | None = None
+    user_address: Text = ""
+    session_id: Hash | None = None
+    order_sequence: U64
+    accepted_task_hash: Hash | None = None
+    accepted_input_hash: Hash | None = None
+    model_id: Hash | None = None
+    profile_version: U32
+    order_value: Amount = 0
+    task_phase: Phase
+    verification_status: VerificationStatus
+    finality_status: Finality = ""
+    effective_verify_round: U32 = 0
+    task_finality_height: U64 | None = None
+    evidence_retention_blocks_snapshot: U64 = 0
+    accepted_payload_mode: Annotated[Name, _without("PAYLOAD_MODE_V1_")] = ""
+
+
+class WorkerAssignment(Record):
+    candidate_pool_snapshot_id: Hash | None = None
+    winner_worker: Text | None = None
+    profile_execution_snapshot_hash: Hash | None = None
+    evidence_schema_hash: Hash | None = None
+    generation_params_digest: Hash | None = None
+
+
+class Seat(Record):
+    operator_address: Text
+    slot: U32
+    slot_version: U64
+
+
+class VerifierAssignment(Record):
+    verify_round: U32
+    open_verify_height: U64
+    selected_verifiers: tuple[Seat, ...]
+    commit_deadline_height: U64
+    reveal_deadline_height: U64  # 0 until the reveal phase
+    verify_deadline_height: U64
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """A Verifier's position here is its selected_verifier_index."""
+        return tuple(seat.operator_address for seat in self.selected_verifiers)
+
+
+class RoundSummary(Record):
+    max_closed_round: U32 = 0
+    open_round_count: U32 = 0
+    challenge_close_height: U64 | None = None
+
+
+class ActiveTask(Record):
+    core: TaskCore
+    assignment: WorkerAssignment | None = None
+    round_summary: RoundSummary | None = None
+    round1_verifier_assignment: VerifierAssignment | None = None
+    round2_verifier_assignment: VerifierAssignment | None = None
+
+
+class TerminalTask(Record):
+    """What is left of a Task after cleanup."""
+
+    terminal_phase: Phase = ""
+    verdict: TaskVerdict = ""
+    failure_class: FailureClass = ""
+    task_finality_height: U64 | None = None
+
+
+class Task(Record):
+    active: ActiveTask | None = None
+    terminal: TerminalTask | None = None
+
+    def verifiers(self, verify_round: int) -> VerifierAssignment | None:
+        if not self.active:
+            return None
+        rounds = {1: self.active.round1_verifier_assignment, 2: self.active.round2_verifier_assignment}
+        return rounds.get(verify_round)
+
+
+class TaskStage(Record):
+    task_phase: Phase
+    verification_status: VerificationStatus
+    finality_status: Finality = ""
+    next_deadline_height: U64 | None = None
+
+
+class TaskReference(Record):
+    task_id: Hash
+    task_phase: Phase
+    model_id: Hash
+    profile_version: U32
+
+
+class InferReceiptState(Record):
+    winner_worker: Text
+    infer_receipt_hash: Hash
+    generation_params_digest: Hash
+    output_hash: Hash
+    output_size_bytes: U64
+    output_leaf_count: U64
+    generated_token_count: U64
+    required_evidence_commitments: EvidenceCommitments
+    receipt_height: U64
+
+
+class Window(Record):
+    verify_round: U32 = at("window", "verify_round")
+    infer_receipt_hash: Hash = at("window", "infer_receipt_hash")
+    candidate_pool_snapshot_id: Hash = at("window", "candidate_pool_snapshot_id")
+    builder_proposal_close_height: U64 = at("window", "builder_proposal_close_height")
+    handraise_close_height: U64 = at("window", "handraise_close_height")
+    selection_randomness_height: U64 = at("window", "selection_randomness_height")
+    assignment_deadline_height: U64 = at("window", "assignment_deadline_height")
+    status: Annotated[Name, _without("VERIFIER_CANDIDATE_WINDOW_STATUS_V1_")] = at("window", "status")
+    members: tuple[Seat, ...] = ()
+
+    def seat(self, operator: str) -> Seat | None:
+        return next((seat for seat in self.members if seat.operator_address == operator), None)
+
+
+class CommitState(Record):
+    commit_key: Hash
+    task_id: Hash
+    verify_round: U32
+    verifier_operator_address: Text
+    commit_hash: Hash
+    commit_signing_digest: Hash
+    signature_digest: Hash
+    commit_height: U64
+
+
+class ResultReceiptState(Record):
+    """A reveal that the chain accepted, so its salt is public."""
+
+    commit_key: Hash
+    task_id: Hash
+    verify_round: U32
+    verifier_operator_address: Text
+    selected_verifier_index: U32
+    verifier_value_root: Hash
+    salt: Hash = Field(repr=False)
+    metric_root: Hash
+    metric_leaf_count: U32
+    metric_summary: MetricSummary
+    metric_summary_hash: Hash
+    aggregate_proof_hash: Hash
+    verifier_evidence_bundle_hash: Hash
+    verifier_evidence_manifest_size_bytes: U64
+    verifier_evidence_key_commitment: Hash | None = None
+    result_payload_hash: Hash
+    result_receipt_signing_digest: Hash
+    signature_digest: Hash
+    accepted_height: U64
+
+
+class VerificationRound(Record):
+    verify_round: U32
+    task_hash: Hash | None = None
+    round_open_height: U64 = 0
+    round_close_deadline_height: U64
+    closed_height: U64 | None = None
+    verdict: TaskVerdict | None = None
+    failure_class: FailureClass | None = None
+    generated_token_count: U64 = 0
+    infer_receipt_ref: Hash | None = None
+    result_receipt_refs_hash: Hash | None = None
+    consensus_cluster_hash: Hash | None = None
+    profile_execution_snapshot_hash: Hash | None = None
+    generation_params_digest: Hash | None = None
+    round_facts_hash: Hash | None = None
+
+
+class Report(Record):
+    verifier_operator_address: Text
+    unavailable_task_builder_bitmap: Base64
+    report_height: U64
+    report_digest: Hash | None = None
+
+
+class ServiceKey(Record):
+    operator_address: Text
+    service_address: Text
+    service_pubkey: Base64
+    service_authorization_nonce: U64
+    status: KeyStatus = Field(
+        validation_alias=AliasChoices("cortex_service_key_status", "builder_service_key_status")
+    )
+
+    @property
+    def is_active(self) -> bool:
+        return self.status == "ACTIVE"
+
+
+class Endpoint(Record):
+    endpoint_kind: Annotated[Name, _without("SERVICE_ENDPOINT_KIND_")]
+    uri: Text
+    tls_pubkey_hash: Hash | None = None
+
+
+class BuilderSet(Record):
+    builder_set_id: Text
+    active_builders: tuple[Address, ...]
+
+
+class ProfileState(Profile):
+    manifest_uri: Text = ""
+    status: ModelStatus
+    min_stake: Amount = 0
+    challenge_open_window_blocks: U64 = 0
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(**{name: getattr(self, name) for name in Profile.model_fields})
+
+    @property
+    def is_open(self) -> bool:
+        """Whether Verifiers are drawn for it."""
+        return self.status in ("REGISTERED", "ACTIVE")
+
+
+class Model(Record):
+    provider: Text
+    repo_id: Text
+    status: ModelStatus
+
+
+class ModelSupport(Record):
+    declared_support: bool
+    support_active: bool
+    support_fresh_until_epoch: U64
+    suspend_reason: Text = ""
+
+
+class ModelCapability(Record):
+    inference_capability: bool
+    verification_capability: bool
+
+
+class Bond(Record):
+    active_bond: Amount
+    effective_active_bond: Amount
+    reserved_liability: Amount
+    status: Annotated[Name, _without("SERVICE_BOND_STATUS_")]
+    jail_count: U32
+
+
+class CortexNode(Record):
+    current_service_address: Text
+    current_service_pubkey: Base64
+    service_authorization_nonce: U64
+    service_key_status: KeyStatus
+    active_task_liability_count: U32 = 0
+    pending_stage_duty_count: U32 = 0
+    pending_evidence_submission_count: U32 = 0
+
+
+class HubParams(Record):
+    epoch_length_blocks: Annotated[U64, Field(gt=0)] = at("epoch", "epoch_length_blocks")
+    support_window_epochs: U64 = at("support", "support_window_epochs")
+    tombstone_jail_count_threshold: U32 = at("service", "tombstone_jail_count_threshold")
+    service_bond_min_initial: Amount = at("service", "service_bond_min_initial")
+    min_task_liability: Amount = at("service", "min_task_liability")
+    business_denom: Text = at("phase0", "business_denom")
+    min_fee_per_gas_numerator: U64 = at("phase0", "min_fee_per_gas_numerator")
+    min_fee_per_gas_denominator: Annotated[U64, Field(gt=0)] = at("phase0", "min_fee_per_gas_denominator")
+
+
+class TaskParams(Record):
+    commit_window_blocks: U64 = at("deadlines", "commit_window_blocks")
+    reveal_window_blocks: U64 = at("deadlines", "reveal_window_blocks")
+    self_rescue_margin_blocks: U64 = at("deadlines", "self_rescue_margin_blocks")
+    challenge_commit_window_blocks: U64 = at("challenge", "commit_window_blocks")
+    challenge_reveal_window_blocks: U64 = at("challenge", "reveal_window_blocks")
+    max_evidence_retention_blocks: U64 = at("evidence", "max_evidence_retention_blocks")
+
+
+class Account(Record):
+    account_number: U64
+    sequence: U64
+
+
+class TransactionResult(Record):
+    """From a broadcast, whose height is 0, or from a block. Code 0 is success."""
+
+    height: U64 = 0
+    code: U32 = 0
+    codespace: Text = ""
+    raw_log: str = ""
