@@ -1,0 +1,83 @@
+"""A Builder's view of the chain, and whom it lets in."""
+
+from functools import partial
+
+from connectrpc.code import Code
+from connectrpc.errors import ConnectError
+
+from verifier.devnet.chain.hub import NONCE
+from verifier.devnet.chain.machine import Chain
+from verifier.devnet.chain.state import Round
+from verifier.devnet.faults import BuilderFaults
+from verifier.network.convert import from_message
+from verifier.network.identity import Identity
+from verifier.network.objects import SERVICE, RequestAuth
+from verifier.network.proto.nexus_pb2 import TaskDataRequestAuthV1
+from verifier.protocol.signatures import SigningKey, verify_signature
+
+EXPIRY_WINDOW_BLOCKS = 20  # the stricter of the two that real Builders use
+_CODES = {
+    "MALFORMED": Code.INVALID_ARGUMENT,
+    "UNAUTHORIZED": Code.PERMISSION_DENIED,
+    "NOT_FOUND": Code.NOT_FOUND,
+    "CONFLICT": Code.ALREADY_EXISTS,
+    "EXPIRED": Code.DEADLINE_EXCEEDED,
+    "CAPACITY": Code.RESOURCE_EXHAUSTED,
+    "HASH_MISMATCH": Code.DATA_LOSS,
+    "RANGE_INVALID": Code.OUT_OF_RANGE,
+    "NOT_READY": Code.UNAVAILABLE,
+}
+
+
+def data_error(name: str, reason: str) -> ConnectError:
+    return ConnectError(_CODES[name], f"NEXUS_DATA_{name}: {reason}")
+
+
+def insist(holds: object, name: str, reason: str) -> None:
+    if not holds:
+        raise data_error(name, reason)
+
+
+class Access:
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.faults = BuilderFaults()
+        self.identity = Identity(chain.params.chain_id, SigningKey().address, SigningKey(), NONCE)
+        self._spent: set[tuple[str, bytes]] = set()
+
+    @property
+    def height(self) -> int:
+        return self.chain.height - self.faults.lag_blocks
+
+    def has_seen(self, height: int) -> bool:
+        return 0 < height <= self.height
+
+    def admit(
+        self, message: TaskDataRequestAuthV1, method: str, body: bytes, task_id: bytes
+    ) -> tuple[str, Round]:
+        """The requester's operator address, and the round that it is selected for."""
+        auth = from_message(message, RequestAuth)
+        addressed = auth.chain_id, auth.builder_operator_address, auth.rpc_method, auth.body_digest
+        expected = self.identity.chain_id, self.identity.operator, f"{SERVICE}/{method}", body
+        insist(addressed == expected, "UNAUTHORIZED", "the signature is for another request")
+        fresh = self.height <= auth.expiry_height <= self.height + EXPIRY_WINDOW_BLOCKS
+        insist(fresh, "EXPIRED", f"expiry_height {auth.expiry_height} does not suit height {self.height}")
+        operator = auth.requester_address
+        node = self.chain.hub.nodes.get(operator)
+        signed = node and verify_signature(node.service_pubkey, auth.signing_digest(), auth.signature)
+        insist(
+            signed and auth.service_authorization_nonce == NONCE,
+            "UNAUTHORIZED",
+            "not the current service key",
+        )
+        nonce = operator, auth.request_nonce
+        insist(nonce not in self._spent, "UNAUTHORIZED", "request nonce already used")
+        self._spent.add(nonce)
+        self.chain.at(self.chain.height + EXPIRY_WINDOW_BLOCKS + 1, partial(self._spent.discard, nonce))
+        task = self.chain.tasks.get(task_id)
+        if task is None or task.compacted_height:
+            raise data_error("NOT_FOUND", "no such task")
+        for round_ in task.rounds.values():
+            if operator in round_.selected and self.has_seen(round_.selected_height):
+                return operator, round_
+        raise data_error("UNAUTHORIZED", "requester is not a selected verifier")

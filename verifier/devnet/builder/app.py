@@ -1,0 +1,106 @@
+"""A Builder's HTTP face. The connectrpc library does all of the Connect framing."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from typing import Any
+
+from connectrpc.compat import google_protobuf_codecs
+from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
+from connectrpc.server import ConnectASGIApplication, Endpoint
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from verifier.devnet.builder.access import data_error
+from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, Builder
+from verifier.network.errors import Malformed
+from verifier.network.objects import SERVICE
+from verifier.network.proto import nexus_pb2
+
+
+class _Ingress(ConnectASGIApplication[Builder]):
+    @property
+    def path(self) -> str:
+        return SERVICE
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (Malformed, ValueError) as error:
+        raise data_error("MALFORMED", str(error)) from None
+
+
+def _method(name: str, stream_type: StreamType) -> MethodInfo[Any, Any]:
+    return MethodInfo(
+        name=name,
+        service_name=SERVICE[1:],
+        input=getattr(nexus_pb2, f"{name}Request"),
+        output=getattr(nexus_pb2, f"{name}Response"),
+        idempotency_level=IdempotencyLevel.UNKNOWN,
+        stream_type=stream_type,
+    )
+
+
+def _endpoints(builder: Builder) -> dict[str, Any]:
+    def answering(handler: Callable[[Any], Awaitable[Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
+        async def answer(request: Any, _: Any) -> Any:
+            with _reading():
+                return await handler(request)
+
+        return answer
+
+    async def fetch(request: Any, _: Any) -> AsyncIterator[Any]:
+        with _reading():
+            async for frame in builder.fetch(request):
+                yield frame
+
+    unary: dict[str, Callable[[Any], Awaitable[Any]]] = {
+        "GetTaskDataMetadata": builder.metadata,
+        "FinalizeVerifierEvidence": builder.finalize,
+        "SubmitVerifyCommit": builder.submit_commit,
+        "SubmitVerifyResult": builder.submit_result,
+    }
+    endpoints: list[Endpoint[Any, Any]] = [
+        *(
+            Endpoint.unary(_method(name, StreamType.UNARY), answering(handler))
+            for name, handler in unary.items()
+        ),
+        Endpoint.server_stream(_method("FetchTaskData", StreamType.SERVER_STREAM), fetch),
+        Endpoint.client_stream(
+            _method("UploadTaskResultObject", StreamType.CLIENT_STREAM), answering(builder.upload)
+        ),
+    ]
+    return {f"{SERVICE}/{endpoint.method.name}": endpoint for endpoint in endpoints}
+
+
+async def _zeros() -> AsyncIterator[bytes]:
+    for chunk in repeat(bytes(MAX_CHUNK_BYTES)):
+        yield chunk
+        await asyncio.sleep(0)
+
+
+def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp:
+    """`sentinel` is what a node needs to log in to the bus, if there is one."""
+    ingress: Any = _Ingress(
+        service=builder,
+        endpoints=_endpoints,
+        codecs=google_protobuf_codecs(),
+        compressions=(),
+        read_max_bytes=MAX_CHUNK_BYTES + (64 << 10),
+    )
+    pages: dict[str, Response] = {"/healthz": JSONResponse({"status": "ok"})}
+    if sentinel:
+        pages["/v1/nats/sentinel"] = JSONResponse(sentinel)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if builder.faults.delay_seconds:
+            await asyncio.sleep(builder.faults.delay_seconds)
+        if builder.faults.endless_metadata and scope["path"] == f"{SERVICE}/GetTaskDataMetadata":
+            await StreamingResponse(_zeros(), media_type="application/proto")(scope, receive, send)
+        else:
+            await pages.get(scope["path"], ingress)(scope, receive, send)
+
+    return app

@@ -1,0 +1,68 @@
+"""HTTP servers on loopback that share the caller's event loop, and can be made unreachable."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from starlette.types import ASGIApp
+from uvicorn import Config
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from verifier.files import write_file
+from verifier.protocol.framing import digest
+
+HOST = "127.0.0.1"
+
+
+def self_signed(path: Path) -> tuple[ssl.SSLContext, bytes]:
+    """A server's TLS context and the pin of its key. The certificate names no host, like a real Builder's."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=devnet builder")
+    validity = now - timedelta(days=1), now + timedelta(days=365)
+    unsigned = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *validity)
+    certificate = unsigned.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    write_file(path, certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context, digest(key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+
+
+@asynccontextmanager
+async def serve(
+    app: ASGIApp, is_down: Callable[[], bool], tls: ssl.SSLContext | None = None, port: int = 0
+) -> AsyncIterator[str]:
+    """Yields the URL. While down, it resets every connection that sends to it, and keeps its port."""
+
+    class Connection(H11Protocol):
+        def data_received(self, data: bytes) -> None:
+            if is_down():
+                self.transport.abort()
+            else:
+                super().data_received(data)
+
+    # uvicorn's own Server would take over the process's signals and logging.
+    config = Config(app, log_config=None, access_log=False, proxy_headers=False, ws="none", interface="asgi3")
+    config.timeout_keep_alive = 120  # beyond any client's, so that no request meets a closing connection
+    state = ServerState()
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(config, state, {}), HOST, port, ssl=tls
+    )
+    try:
+        yield f"{'https' if tls else 'http'}://{HOST}:{server.sockets[0].getsockname()[1]}"
+    finally:
+        server.close()
+        for connection in list(state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(0)  # handlers learn of the disconnect
+        if state.tasks:
+            await asyncio.wait(state.tasks, timeout=1)
+        for request in state.tasks:
+            request.cancel()
