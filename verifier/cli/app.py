@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from verifier.cli import audit, bench, devnet, keys, operator, profile, run_task, trace
+from verifier.cli import audit, bench, devnet, engines, keys, operator, profile, run_task, trace
 from verifier.cli.common import emit, error_document, note
 from verifier.errors import VerifierError
 
@@ -20,6 +20,7 @@ app.command("run-task")(run_task.run_task)
 app.command("audit")(audit.audit)
 app.command("trace")(trace.trace)
 app.command("bench")(bench.bench)
+app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")
 app.add_typer(keys.app, name="keys")
 app.add_typer(operator.app, name="operator")

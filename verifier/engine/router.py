@@ -88,12 +88,12 @@ class Router:
 
     def __init__(self, config: EngineConfig, count: int | None, build: Build, hang_seconds: float) -> None:
         device, count = _place(config.device, count)
-        remote: Any = ray.remote(
+        remote: Any = ray.remote(Actor).options(
             num_cpus=int(device == "cpu"),
             num_gpus=int(device == "cuda"),
             max_restarts=-1,
             max_concurrency=1_000_000,  # the engine orders its own queue, and `status` must never wait
-        )(Actor)
+        )
         actors = [remote.remote(replace(config, device=device), build, hang_seconds) for _ in range(count)]
         self._hang_seconds, self._restarts = hang_seconds, 0
         # By replica: None while it loads, or the error of its latest load.
