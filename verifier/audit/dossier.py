@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, Self
 
-from verifier.audit.rows import Check
+from verifier.audit.rows import Check, Status
 from verifier.protocol.judgment import Verdict, enabled_metrics
 from verifier.protocol.profile import Profile
 from verifier.protocol.records import Hash, Record
@@ -42,8 +42,9 @@ class Scorecard(Record):
 
     @property
     def counts(self) -> str:
+        summary = self.summary
         return (
-            f"{self.summary.finite_count:,} tokens compared and {self.summary.missing_compared_count:,} missing. "
+            f"{summary.finite_count:,} tokens compared and {summary.missing_compared_count:,} missing. "
             f"A PASS needs at least {self.min_finite_count:,} and at most {self.max_missing_count:,}."
         )
 
@@ -129,3 +130,17 @@ class Dossier(Document):
     does_not_prove: tuple[str, ...]
     abs_diff_fp: list[int | None] | None = None  # by position; None where nothing was compared
     text: Text | None = None
+
+    @property
+    def standing(self) -> Status:
+        """The audit as a whole."""
+        statuses = {check.status for check in self.checks}
+        return next(
+            (status for status in (Status.FAIL, Status.UNAVAILABLE) if status in statuses), Status.PASS
+        )
+
+    @property
+    def headline(self) -> str:
+        return {Status.PASS: "holds", Status.FAIL: "FAILED", Status.UNAVAILABLE: "is incomplete"}[
+            self.standing
+        ]

@@ -45,7 +45,7 @@ _STATED = (
     Statement(
         "chain_*",
         "The chain holds this Task, Profile, service key, commitment and result, if its endpoint is honest.",
-        "That this Task, Profile and service key are the chain's, or that it accepted the result. Add --chain.",
+        "That the Task, Profile and key are the chain's, or that it accepted the result. That takes --chain.",
     ),
 )
 _WHOLE = (
@@ -57,12 +57,12 @@ _WHOLE = (
     Statement(
         "task_*",
         "The input, the output and the token ids are the ones that the Task and the Worker committed to.",
-        "Which input, output and prompt the values belong to. Add --task.",
+        "Which input, output and prompt the values belong to. That takes --task.",
     ),
     Statement(
         "replay",
         "The model gives the Verifier's values: see the replay row for how closely.",
-        "That the Verifier's values came from the model. Add --task and --replay.",
+        "That the Verifier's values came from the model. That takes --task and --replay.",
     ),
 )
 _OPENING = Statement(

@@ -25,7 +25,7 @@ def _show(dossier: "Dossier") -> None:
         typer.echo(f"{status}  {check.id:{width}}  {printable(words)}")
         if check.by_hand:
             typer.echo(f"{'':{width + 13}}  {printable(check.by_hand)}")
-    headline = f"The audit {'holds' if dossier.ok else 'FAILED'}: {tally(dossier.checks)}."
+    headline = f"The audit {dossier.headline}: {tally(dossier.checks)}."
     typer.secho(f"\n{headline} The stated verdict is {printable(dossier.verdict or 'absent')}.", bold=True)
     typer.echo("It does not prove:")
     for statement in dossier.does_not_prove:
