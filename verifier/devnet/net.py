@@ -1,7 +1,6 @@
 """A whole local network in one event loop: a chain, three Builders and, if it can, a bus."""
 
 import asyncio
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -47,7 +46,7 @@ class Devnet:
         self._objects: dict[bytes, WorkerObjects] = {}
         self.builders = [Builder(self.chain, self.ledger, self._objects) for _ in range(BUILDERS_PER_TASK)]
         has_bus = find_nats_server() is not None if bus is None else bus
-        self.bus = Bus(folder / "nats", self.chain, self.ledger, self.builders) if has_bus else None
+        self.bus = Bus(folder, self.chain, self.ledger, self.builders) if has_bus else None
         self._blocks = Blocks()
         self._closings: dict[tuple[bytes, int], asyncio.Future[Round]] = {}
         self._tasks_of_worker: Counter[str] = Counter()
@@ -56,10 +55,8 @@ class Devnet:
         self.chain.watchers.append(self._follow)
 
     async def __aenter__(self) -> Self:
-        self._folder.mkdir(parents=True, exist_ok=True)
         async with AsyncExitStack() as stack:
             if self.bus:
-                stack.callback(shutil.rmtree, self._folder / "nats" / "jetstream", ignore_errors=True)
                 await stack.enter_async_context(self.bus.running())
             for index, builder in enumerate(self.builders):
                 await self._serve_builder(stack, builder, self._folder / f"builder-{index}.pem")
@@ -154,10 +151,12 @@ class Devnet:
         self.faults.endpoints_down = set()
 
     async def _serve_builder(self, stack: AsyncExitStack, builder: Builder, key_file: Path) -> None:
-        tls, pin = self_signed(key_file)
+        tls = self_signed(key_file)
         app = builder_app(builder, self.bus.sentinel if self.bus else None)
-        builder.url = await stack.enter_async_context(serve(app, lambda: builder.faults.down, tls))
-        listed = BuilderNode(builder.address, builder.identity.key.public_key, self.height, builder.url, pin)
+        builder.url = await stack.enter_async_context(serve(app, lambda: builder.faults.down, tls.context))
+        listed = BuilderNode(
+            builder.address, builder.identity.key.public_key, self.height, builder.url, tls.pin
+        )
         self.chain.hub.builders[builder.address] = listed
 
     def _tick(self, seconds: float) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
 from cryptography import x509
@@ -22,17 +24,29 @@ from verifier.protocol.framing import digest
 HOST = "127.0.0.1"
 
 
-def self_signed(path: Path) -> tuple[ssl.SSLContext, bytes]:
-    """A server's TLS context and the pin of its key. The certificate names no host, like a real Builder's."""
+@dataclass(frozen=True)
+class Certificate:
+    context: ssl.SSLContext  # for the server
+    pem: str
+    pin: bytes
+
+
+def self_signed(path: Path, *, names_host: bool = False) -> Certificate:
+    """By default it names no host, like a real Builder's, so only its pin can make it trusted."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=devnet builder")
+    name = x509.Name.from_rfc4514_string("CN=devnet")
     validity = now - timedelta(days=1), now + timedelta(days=365)
     unsigned = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *validity)
+    if names_host:
+        unsigned = unsigned.add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ip_address(HOST))]), False
+        )
     certificate = unsigned.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
     write_file(path, certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(path)
-    return context, digest(key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+    pin = digest(key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+    return Certificate(context, certificate.decode(), pin)
 
 
 @asynccontextmanager

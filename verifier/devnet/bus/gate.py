@@ -1,4 +1,4 @@
-"""The login in front of nats-server.
+"""TLS and the login, in front of nats-server.
 
 The real network checks a node's login in an auth callout, which nats-server has only from 2.10. So this
 proxy makes the same checks itself, then passes every byte through as a user with a node's permissions.
@@ -18,7 +18,7 @@ from nacl.signing import VerifyKey
 from verifier.devnet.bus.server import NatsServer
 from verifier.devnet.chain.hub import Hub
 from verifier.devnet.chain.rules import Refused, demand
-from verifier.devnet.serving import HOST
+from verifier.devnet.serving import HOST, Certificate
 from verifier.network.convert import decode, from_message
 from verifier.network.envelope import CLOCK_SKEW_MS, unix_ms
 from verifier.network.errors import Malformed
@@ -37,7 +37,8 @@ def _unpadded(text: str) -> bytes:
 
 
 class Gate:
-    def __init__(self, hub: Hub, server: NatsServer) -> None:
+    def __init__(self, hub: Hub, server: NatsServer, certificate: Certificate) -> None:
+        self.certificate = certificate
         self.logins: deque[str] = deque(maxlen=100)  # operators, the latest last
         self.refusals: deque[str] = deque(maxlen=100)  # the causes, which a client is never told
         self.account_key = nkey_text(b"\x00", secrets.token_bytes(32))
@@ -65,8 +66,11 @@ class Gate:
         server_reader, server_writer = await asyncio.open_connection(HOST, self._server.port)
         try:
             nonce = secrets.token_urlsafe(11)
-            info = json.loads((await server_reader.readline()).removeprefix(b"INFO")) | {"nonce": nonce}
-            writer.write(b"INFO " + json.dumps(info).encode() + b"\r\n")
+            info = json.loads((await server_reader.readline()).removeprefix(b"INFO"))
+            writer.write(
+                b"INFO " + json.dumps(info | {"nonce": nonce, "tls_required": True}).encode() + b"\r\n"
+            )
+            await writer.start_tls(self.certificate.context)
             options = json.loads((await reader.readline()).removeprefix(b"CONNECT"))
             try:
                 self.logins.append(self._log_in(options, nonce))

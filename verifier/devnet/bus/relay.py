@@ -22,7 +22,7 @@ from verifier.devnet.chain.machine import Chain, Event
 from verifier.devnet.chain.rules import Refused, demand
 from verifier.devnet.chain.state import Round
 from verifier.devnet.ledger import Ledger
-from verifier.devnet.serving import HOST
+from verifier.devnet.serving import HOST, self_signed
 from verifier.network.convert import decode, from_message, to_message
 from verifier.network.envelope import STREAM, Envelope, Kind, OpenVerify, seal, unix_ms, unseal
 from verifier.network.errors import Malformed
@@ -38,8 +38,9 @@ class Bus:
 
     def __init__(self, folder: Path, chain: Chain, ledger: Ledger, builders: list[Builder]) -> None:
         self.url = ""  # the gate's, which stays the same across restarts
-        self.server = NatsServer(folder)
-        self.gate = Gate(chain.hub, self.server)
+        self.server = NatsServer(folder / "nats")
+        self.gate = Gate(chain.hub, self.server, self_signed(folder / "bus.pem", names_host=True))
+        self.accepted = 0  # envelopes from nodes
         self.refusals: deque[str] = deque(maxlen=100)  # why envelopes were dropped
         self._chain, self._ledger, self._builders = chain, ledger, builders
         self._client: Client | None = None
@@ -55,6 +56,7 @@ class Bus:
             "auth_account_public_key": self.gate.account_key,
             "sentinel_jwt": self.gate.sentinel_jwt,
             "nats_servers": [self.url],
+            "nats_ca_pem": self.gate.certificate.pem,
         }
 
     @asynccontextmanager
@@ -63,7 +65,9 @@ class Bus:
             listener = await asyncio.start_server(self.gate.session, HOST, 0)
             stack.push_async_callback(self.gate.close)
             stack.callback(listener.close)
-            self.url = f"nats://{HOST}:{listener.sockets[0].getsockname()[1]}"
+            self.url = f"tls://{HOST}:{listener.sockets[0].getsockname()[1]}"
+            self.server.erase_stream()  # one left by a devnet that was killed
+            stack.callback(self.server.erase_stream)
             stack.push_async_callback(self._stop)
             await self._start()
             stack.callback(asyncio.create_task(self._publish()).cancel)
@@ -128,6 +132,7 @@ class Bus:
                 self._propose(message)
             else:
                 self._relay(message)
+            self.accepted += 1
         except (Refused, Malformed) as error:
             self.refusals.append(str(error))
 

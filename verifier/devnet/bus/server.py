@@ -72,6 +72,9 @@ class NatsServer:
             raise BadInput(f"nats-server did not start; see {folder / 'nats.log'}") from None
         self.port = urlsplit(json.loads(ports)["nats"][0]).port or 0
 
+    def erase_stream(self) -> None:
+        shutil.rmtree(self._folder / "jetstream", ignore_errors=True)
+
     async def stop(self) -> None:
         process, self._process, self.port = self._process, None, 0
         if process and process.stdin:

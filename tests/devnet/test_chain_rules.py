@@ -1,0 +1,438 @@
+"""The chain's state machine, with no server in front of it."""
+
+import tracemalloc
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.devnet import bundled_model, modelless_task
+from verifier.devnet.chain import duties
+from verifier.devnet.chain.hub import BuilderNode
+from verifier.devnet.chain.machine import Chain
+from verifier.devnet.chain.params import Params
+from verifier.devnet.chain.rules import Conflict, Missing, Refused, TooEarly, Unauthorized, no_effect
+from verifier.devnet.chain.state import Conduct
+from verifier.devnet.ledger import Ledger
+from verifier.devnet.peers import Ballot, Operator, Peer, Script, summary_for
+from verifier.errors import BadInput
+from verifier.protocol.framing import digest, u64
+from verifier.protocol.judgment import Verdict, judge
+from verifier.protocol.signatures import SigningKey
+
+PROFILE = bundled_model().profile
+MODEL = PROFILE.model_id
+FACTS = modelless_task().facts
+VOTE, SILENT, REPORT, COMMIT = Script(), Script("silent"), Script("report"), Script("commit")
+REJECT, UNSURE = Script(vote=Verdict.REJECT), Script(vote=Verdict.INCONCLUSIVE)
+
+
+class World:
+    def __init__(self, *scripts, **params):
+        self.chain = Chain(Params(**{"challenge_open_window_blocks": 5, **params}))
+        self.hub, self.ledger, self.count = self.chain.hub, Ledger(self.chain), 0
+        self.hub.add_profile(bundled_model())
+        for name in "abc":
+            self.hub.builders[name] = BuilderNode(name, SigningKey().public_key, 1, "", b"")
+        self.peers = [self.add(script) for script in scripts]
+        self.names = [peer.address for peer in self.peers]
+
+    def add(self, script, bond=10**9):
+        operator = Operator()
+        self.hub.enrol(operator.address, operator.service_key.public_key, bond)
+        self.hub.declare(operator.address, MODEL, inference=False, verification=True)()
+        return Peer(self.chain, operator, script)
+
+    def step(self, blocks=1):
+        for _ in range(blocks):
+            self.chain.step()
+
+    def step_to(self, height):
+        self.step(height - self.chain.height)
+
+    def open(self, verifiers="first three", facts=FACTS):
+        self.count += 1
+        facts = facts.replace(task_id=digest(u64(self.count)))
+        named = self.names[:3] if verifiers == "first three" else verifiers
+        self.chain.send(lambda: self.chain.accept_receipt(facts, named))
+        self.step()
+        return self.chain.round(facts.task_id, 1)
+
+    def finish(self, round_):
+        while not round_.closed_height:
+            self.step()
+        return round_
+
+    def settle(self, round_):
+        task = self.chain.task(round_.facts.task_id)
+        while not task.finality_height:
+            self.step()
+        return task
+
+    def include(self, message):
+        self.chain.send(lambda: duties.accept_message(self.chain, message))
+        self.step()
+
+    def ballot(self, round_, place=0):
+        return Ballot(round_, self.peers[place].operator)
+
+    def resign(self, message, **changes):
+        return message.replace(**changes).signed_with(self.peers[0].operator.service_key)
+
+    def jails(self):
+        return [self.hub.nodes[name].jail_count for name in self.names]
+
+
+@pytest.mark.parametrize("verdict", Verdict)
+def test_a_scripted_summary_gets_its_verdict(verdict):
+    summary = summary_for(verdict, PROFILE, 40)
+    assert judge(summary, PROFILE.metrics, PROFILE.verification_thresholds) == verdict
+
+
+@pytest.mark.parametrize(
+    ("scripts", "verdict", "conducts"),
+    [
+        ((VOTE, VOTE, VOTE), "PASS", "revealed revealed revealed"),
+        ((VOTE, REJECT, VOTE), "PASS", "revealed revealed revealed"),
+        ((REJECT, REJECT, VOTE), "FAIL", "revealed revealed revealed"),
+        ((VOTE, REJECT, UNSURE), "NO_CONSENSUS", "revealed revealed revealed"),
+        ((UNSURE, UNSURE, UNSURE), "NO_CONSENSUS", "revealed revealed revealed"),
+        ((VOTE, VOTE, SILENT), "PASS", "revealed revealed missed"),
+        ((VOTE, VOTE, REPORT), "PASS", "revealed revealed unexcused"),
+        ((VOTE, COMMIT, COMMIT), "VERIFY_FAILED", "revealed missed missed"),
+        ((VOTE, SILENT, REPORT), "VERIFY_FAILED", "stranded missed unexcused"),
+        ((VOTE, REPORT, REPORT), "VERIFY_UNAVAILABLE", "stranded excused excused"),
+        ((SILENT, REPORT, REPORT), "VERIFY_UNAVAILABLE", "missed excused excused"),
+    ],
+)
+def test_a_round_ends_as_its_verifiers_act_and_faults_jail_at_settlement(scripts, verdict, conducts):
+    world = World(*scripts)
+    round_ = world.finish(world.open())
+    assert round_.verdict == verdict
+    assert [world.ledger.duty(round_.facts.task_id, name).conduct for name in world.names] == conducts.split()
+    assert world.jails() == [0, 0, 0]
+    world.settle(round_)
+    assert world.jails() == [int(word not in ("revealed", "excused")) for word in conducts.split()]
+
+
+def test_reveal_begins_early_only_when_all_have_committed():
+    world = World(VOTE, VOTE, Script(delay=6))
+    round_ = world.finish(world.open())
+    assert round_.reveal_height == round_.selected_height + 7
+    assert round_.reveal_deadline == round_.reveal_height + 10
+    assert round_.closed_height == round_.reveal_height + 1
+
+    world.peers[2].script = SILENT
+    round_ = world.finish(world.open())
+    assert round_.reveal_height == round_.commit_deadline == round_.selected_height + 20
+    assert round_.closed_height == round_.reveal_deadline
+
+
+@pytest.mark.parametrize(
+    ("script", "conduct"),
+    [
+        (Script(delay=19), Conduct.REVEALED),
+        (Script(delay=20), Conduct.MISSED),
+        (Script(reveal_delay=9), Conduct.REVEALED),
+        (Script(reveal_delay=10), Conduct.MISSED),
+    ],
+)
+def test_a_message_included_at_its_deadline_counts_and_a_block_later_does_not(script, conduct):
+    world = World(script, VOTE, VOTE)
+    round_ = world.finish(world.open())
+    world.step(2)
+    assert round_.conduct(world.names[0]) == conduct
+
+
+def test_an_identical_repeat_does_nothing_and_a_different_one_conflicts():
+    world = World(SILENT, VOTE, VOTE)
+    round_ = world.open()
+    ballot = world.ballot(round_)
+    for make in (ballot.commit, ballot.reveal):
+        message = make()
+        world.include(message)
+        assert duties.accept_message(world.chain, message) is no_effect
+        with pytest.raises(Conflict):
+            duties.accept_message(world.chain, world.resign(message, expiry_height=999))
+    assert round_.verdict == "PASS"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"chain_id": "another"}, "chain_id"),
+        ({"expiry_height": 1}, "expired"),
+        ({"service_authorization_nonce": 2}, "nonce"),
+        ({"commit_hash": bytes(32)}, "zero"),
+        ({"verify_round": 2}, "round 2 not found"),
+        ({"task_id": bytes(32)}, "not found"),
+    ],
+)
+def test_a_bad_commit_is_refused(changes, reason):
+    world = World(SILENT, VOTE, VOTE)
+    commit = world.resign(world.ballot(world.open()).commit(), **changes)
+    with pytest.raises(Refused, match=reason):
+        duties.accept_commit(world.chain, commit)
+
+
+def test_only_a_selected_operators_service_key_can_commit():
+    world = World(SILENT, VOTE, VOTE, SILENT)
+    round_ = world.open()
+    by_operator_key = world.ballot(round_).commit().signed_with(world.peers[0].operator.operator_key)
+    for commit in (by_operator_key, world.ballot(round_, 3).commit()):
+        with pytest.raises(Unauthorized):
+            duties.accept_commit(world.chain, commit)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"salt": b"s" * 32}, "does not open"),
+        ({"verifier_value_root": b"r" * 32}, "does not open"),
+        ({"generation_params_digest": b"g" * 32}, "generation_params_digest"),
+        ({"metric_leaf_count": 39}, "leaf count"),
+        ({"metric_summary": summary_for(Verdict.PASS, PROFILE, 39)}, "leaf count"),
+        (
+            {"metric_summary": summary_for(Verdict.PASS, PROFILE, 40).replace(union_js_p99_fp_1e6=None)},
+            "absent",
+        ),
+        ({"metric_root": bytes(32)}, "zero"),
+        ({"expiry_height": 2}, "expired"),
+    ],
+)
+def test_a_bad_reveal_is_refused(changes, reason):
+    world = World(SILENT, COMMIT, COMMIT)
+    ballot = world.ballot(world.open())
+    world.include(ballot.commit())
+    with pytest.raises(Refused, match=reason):
+        duties.accept_reveal(world.chain, world.resign(ballot.reveal(), **changes))
+
+
+def test_a_reveal_needs_the_reveal_phase_and_a_commit():
+    world = World(SILENT, COMMIT, COMMIT)
+    round_ = world.open()
+    with pytest.raises(TooEarly):
+        duties.accept_reveal(world.chain, world.ballot(round_).reveal())
+    world.step_to(round_.commit_deadline)
+    with pytest.raises(Refused, match="commit is required"):
+        duties.accept_reveal(world.chain, world.ballot(round_).reveal())
+
+
+def report(world, round_, place, bitmap):
+    sender = world.peers[place].operator.service_key.address
+    return duties.accept_report(world.chain, round_.facts.task_id, 1, bitmap, sender)
+
+
+def test_a_report_is_well_formed_final_and_sent_by_the_service_key():
+    world = World(SILENT, SILENT, SILENT)
+    round_ = world.open()
+    for bitmap in (b"", b"\x00", b"\x08", b"\x07\x00"):
+        with pytest.raises(Refused, match="bitmap"):
+            report(world, round_, 0, bitmap)
+    with pytest.raises(Unauthorized):
+        duties.accept_report(world.chain, round_.facts.task_id, 1, b"\x07", world.names[0])
+    report(world, round_, 0, b"\x03")()
+    assert report(world, round_, 0, b"\x03") is no_effect
+    with pytest.raises(Conflict):
+        report(world, round_, 0, b"\x07")
+    world.finish(round_)
+    with pytest.raises(Refused, match="deadline"):
+        report(world, round_, 1, b"\x07")
+
+
+@pytest.mark.parametrize(("attesters", "confirmed"), [("", False), ("ac", False), ("ab", True)])
+def test_a_quorum_must_name_every_builder_that_vouched_for_the_data(attesters, confirmed):
+    world = World(SILENT, REPORT, SILENT)
+    round_ = world.open()
+    round_.attesters = set(attesters)
+    report(world, round_, 0, b"\x03")()
+    assert (world.finish(round_).verdict == "VERIFY_UNAVAILABLE") == confirmed
+
+
+def test_a_commit_voids_its_senders_report():
+    world = World(REPORT, REPORT, VOTE)
+    round_ = world.open()
+    world.step()
+    world.include(world.ballot(round_).commit())
+    world.step_to(round_.commit_deadline)
+    assert round_.reveal_height and not round_.unavailable
+
+
+def test_selection_follows_the_windows_and_takes_only_raised_hands():
+    world = World(VOTE, VOTE, VOTE, Script(raises_hand=False))
+    round_ = world.open(None)
+    opened = world.chain.height
+    assert round_.window is None
+    world.step_to(opened + 21)
+    assert set(round_.window) == set(world.names) and not round_.selected
+    world.step()
+    assert set(round_.selected) == set(world.names[:3])
+
+
+def test_a_round_with_too_few_hands_fails_at_the_assignment_deadline_and_blames_nobody():
+    world = World(VOTE, VOTE, Script(raises_hand=False))
+    round_ = world.finish(world.open(None))
+    assert (round_.verdict, round_.closed_height) == ("VERIFY_FAILED", round_.clock.opened + 60)
+    world.settle(round_)
+    assert world.jails() == [0, 0, 0]
+
+
+def test_a_handraise_must_fit_its_window_and_its_task():
+    world = World(*[Script(raises_hand=False)] * 5)
+    round_ = world.open(None)
+    with pytest.raises(TooEarly):
+        duties.accept_handraise(world.chain, world.ballot(round_).handraise(world.chain))
+    world.step()
+    inside, outside = (
+        [peer for peer in world.peers if (peer.address in round_.window) == wanted]
+        for wanted in (True, False)
+    )
+    assert (len(inside), len(outside)) == (4, 1)
+    with pytest.raises(Unauthorized, match="window"):
+        duties.accept_handraise(world.chain, Ballot(round_, outside[0].operator).handraise(world.chain))
+    hand = Ballot(round_, inside[0].operator).handraise(world.chain)
+    for changes in ({"output_hash": b"o" * 32}, {"member": hand.member.replace(slot_version=2)}):
+        with pytest.raises(Refused, match="does not match"):
+            duties.accept_handraise(
+                world.chain, hand.replace(**changes).signed_with(inside[0].operator.service_key)
+            )
+    world.step_to(round_.clock.proposal_close)
+    duties.accept_handraise(world.chain, hand, "b")()
+    assert (round_.hands, round_.attesters) == ([inside[0].address], {"b"})
+    world.step()
+    with pytest.raises(Refused, match="closed"):
+        duties.accept_handraise(world.chain, hand)
+
+
+def test_the_worker_and_nodes_without_bond_or_support_are_not_eligible():
+    world = World(VOTE, VOTE, VOTE)
+    world.add(VOTE, bond=999_999)
+    world.hub.declare(world.names[1], MODEL, inference=True, verification=False)()
+    assert world.open(None, FACTS.replace(worker_address=world.names[0])).eligible == [world.names[2]]
+
+
+def test_open_duties_reserve_the_bond_until_settlement():
+    world = World(VOTE, VOTE, VOTE, min_task_liability=6 * 10**8)
+    first = world.open(())
+    assert len(first.selected) == 3 and not world.open(()).selected
+    world.settle(first)
+    assert world.open(()).selected
+
+
+def test_a_jailed_node_is_drawn_less_often():
+    world = World(*[SILENT] * 6, commit_window_blocks=10_000)
+    world.hub.nodes[world.names[0]].jail_count = 2
+    drawn = Counter(name for _ in range(300) for name in world.open(()).selected)
+    assert 2 * drawn[world.names[0]] < min(drawn[name] for name in world.names[1:])
+
+
+def test_clean_duties_forgive_a_jail_and_three_jails_ban_for_good():
+    world = World(SILENT, VOTE, VOTE, jail_clear_normal_action_count=2)
+    counts = []
+    for script in (SILENT, VOTE, VOTE, SILENT, SILENT, VOTE, SILENT):
+        world.peers[0].script = script
+        world.settle(world.open())
+        counts.append(world.jails()[0])
+    assert counts == [1, 1, 0, 1, 2, 2, 3]
+    assert world.names[0] not in world.open(None).eligible
+    with pytest.raises(Refused, match="tombstoned"):
+        world.chain.accept_receipt(FACTS, world.names)
+
+
+def test_support_is_renewed_only_once_a_duty_has_activated_it_and_then_lapses():
+    world = World(VOTE, VOTE, VOTE, epoch_length_blocks=20, support_window_epochs=2)
+    hub, name = world.hub, world.names[0]
+    support = hub.nodes[name].support[MODEL]
+    world.step_to(20)
+    hub.confirm(name, 1, [MODEL], b"first")()
+    hub.declare(name, MODEL, inference=False, verification=True)()
+    assert support.fresh_until_epoch == 2
+    with pytest.raises(Conflict):
+        hub.confirm(name, 1, [MODEL], b"second")
+    world.settle(world.open())
+    assert (support.active, support.fresh_until_epoch) == (True, 3)
+    world.step_to(40)
+    with pytest.raises(Refused, match="current epoch"):
+        hub.confirm(name, 1, [MODEL], b"late")
+    hub.confirm(name, 2, [MODEL], b"third")()
+    world.step_to(79)
+    assert [hub.may_verify(node, MODEL) for node in hub.nodes.values()] == [True, False, False]
+    with pytest.raises(Missing):
+        hub.confirm(world.names[1], 3, [MODEL], b"lapsed")
+    hub.declare(world.names[1], MODEL, inference=False, verification=True)()
+    assert hub.may_verify(hub.nodes[world.names[1]], MODEL)
+
+
+@pytest.mark.parametrize(
+    ("script", "outcome", "effective", "jails"),
+    [
+        (VOTE, "CONCURRED", 1, [0, 0, 0, 0, 0, 0]),
+        (REJECT, "DIVERGED", 2, [1, 1, 0, 0, 0, 0]),
+        (UNSURE, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
+        (REPORT, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
+        (SILENT, "EXPIRED", 1, [0, 0, 0, 1, 1, 1]),
+        (Script(raises_hand=False), "UNAVAILABLE", 1, [0, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_only_an_opposite_verdict_in_round_2_replaces_round_1s(script, outcome, effective, jails):
+    world = World(VOTE, VOTE, REJECT, script, script, script)
+    first = world.finish(world.open())
+    world.chain.challenge(first.facts.task_id)()
+    task = world.settle(first)
+    assert (task.challenge_outcome, task.effective.number, world.jails()) == (outcome, effective, jails)
+    assert task.rounds[2].reveal_deadline in (0, task.rounds[2].verify_deadline)
+
+
+def test_a_challenge_needs_a_verdict_an_open_window_and_new_verifiers():
+    world = World(VOTE, VOTE, VOTE)
+    round_ = world.open()
+    with pytest.raises(Refused, match="PASS or FAIL"):
+        world.chain.challenge(round_.facts.task_id)
+    with pytest.raises(Refused, match="already had a part"):
+        world.chain.challenge(world.finish(round_).facts.task_id, world.names)
+    world.step(5)
+    with pytest.raises(Refused, match="window has closed"):
+        world.chain.challenge(round_.facts.task_id)
+
+
+@given(
+    st.lists(
+        st.builds(
+            Script,
+            st.sampled_from(["vote", "commit", "report", "silent"]),
+            st.sampled_from(Verdict),
+            st.integers(0, 22),
+            st.integers(0, 12),
+        ),
+        min_size=3,
+        max_size=3,
+    )
+)
+def test_every_duty_is_counted_once_and_leaves_nothing_behind(scripts):
+    world = World(*scripts, max_evidence_retention_blocks=3, task_terminal_summary_retention_blocks=3)
+    world.open()
+    world.step(50)
+    for name, node in world.hub.nodes.items():
+        totals = world.ledger.totals[name]
+        assert totals.revealed + totals.reported + totals.stranded + totals.missed == totals.selected == 1
+        assert (node.jail_count, node.liabilities, node.open_duties) == (totals.faults, 0, {})
+    assert not world.chain.tasks and not world.ledger.duties
+
+
+def test_memory_does_not_grow_with_finished_tasks():
+    world = World(*[REPORT] * 3, max_evidence_retention_blocks=5, task_terminal_summary_retention_blocks=5)
+    sizes = []
+    tracemalloc.start()
+    for _ in range(3):
+        for _ in range(200):
+            world.open()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[2] - sizes[1] < 200 * 100  # a Task that is kept takes several thousand bytes
+
+
+@pytest.mark.parametrize("setting", [{"commit_window_blocks": 0}, {"verify_open_deadline_blocks": 22}])
+def test_impossible_parameters_are_refused_by_name(setting):
+    with pytest.raises(BadInput, match=next(iter(setting))):
+        Params(**setting)
