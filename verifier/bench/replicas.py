@@ -82,9 +82,9 @@ def run_replica_benchmark(
             if not counts and rows[-1].busy_share < SATURATED:
                 break
     return Report(
-        scoring=f"Scoring is stubbed: no model runs, and each replica waits as if at {REPLICA_RATE:,} tokens/s.",
+        scoring=f"Scoring is stubbed to a fixed delay of {REPLICA_RATE:,} tokens/s a replica. No model runs.",
         tasks=f"Tasks of {LENGTH} + {LENGTH} tokens, K = {TESTNET_TOP_K}",
-        cores=len(os.sched_getaffinity(0)),
+        cores=os.cpu_count() or 1,
         rows=rows,
     )
 

@@ -21,6 +21,13 @@ from verifier.errors import BadInput, Unavailable
 
 MOST_REPLICAS = 256
 OBJECT_STORE_BYTES = 512 << 20  # only requests and scores pass through it
+QUIET = {  # Ray reads its environment when it is imported
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_COLOR_PREFIX": "0",
+    # Despite its name, this keeps a local Ray on loopback on Linux too. It also stops the search for
+    # this machine's address, which connects a socket to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -69,15 +76,7 @@ class ClusterEngine(SupervisedEngine):
 def _start(
     placement: Placement, folder: Path, build: Build, hang_seconds: float, config: EngineConfig
 ) -> Scorer:
-    # Ray reads these when it is imported.
-    os.environ |= {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite its name, this keeps a local Ray on loopback on Linux too. It also stops the search for
-        # this machine's address, which connects a socket to a public DNS server.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
     if placement.address:
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
         _join(placement.address)
     else:
         build = partial(_at_home, Path.home(), build)
@@ -88,6 +87,8 @@ def _start(
 
 
 def _join(address: str) -> None:
+    os.environ |= QUIET
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
     import ray
 
     try:
@@ -102,8 +103,12 @@ def _start_local(folder: Path, replicas: int) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     for session in folder.glob("session_2*"):  # of the starts before this one
         shutil.rmtree(session, ignore_errors=True)
-    os.environ |= {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // replicas)))
+    os.environ |= QUIET | {
+        "HOME": str(folder),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // replicas)))
     import ray
 
     ray.init(

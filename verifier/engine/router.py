@@ -27,13 +27,16 @@ UNLOADED = Status((), "its process was restarted")
 class Actor:
     """A replica's process. It is given a config and token ids, and nothing else of the node's."""
 
-    def __init__(self, config: EngineConfig, build: Build, hang_seconds: float) -> None:
-        self._load = lambda: Replica(build(config), hang_seconds)
+    def __init__(self) -> None:
         self._replica: Replica | None = None
 
-    async def load(self) -> tuple[EngineInfo, Status] | VerifierError:
+    async def load(
+        self, config: EngineConfig, build: Build, hang_seconds: float
+    ) -> tuple[EngineInfo, Status] | VerifierError:
         try:
-            self._replica = self._replica or await asyncio.to_thread(self._load)
+            self._replica = self._replica or await asyncio.to_thread(
+                lambda: Replica(build(config), hang_seconds)
+            )
         except Exception as error:
             return portable(error)
         return self._replica.info, self._replica.status()
@@ -94,7 +97,8 @@ class Router:
             max_restarts=-1,
             max_concurrency=1_000_000,  # the engine orders its own queue, and `status` must never wait
         )
-        actors = [remote.remote(replace(config, device=device), build, hang_seconds) for _ in range(count)]
+        actors = [remote.remote() for _ in range(count)]
+        self._recipe = replace(config, device=device), build, hang_seconds
         self._hang_seconds, self._restarts = hang_seconds, 0
         # By replica: None while it loads, or the error of its latest load.
         self._states: list[Member | VerifierError | None] = [None] * count
@@ -166,7 +170,7 @@ class Router:
             try:
                 # Retried by Ray, so that it waits out a restart. A load that ends the process is not.
                 await asyncio.wait_for(actor.status.options(max_task_retries=-1).remote(), LOAD_SECONDS)
-                loaded = await asyncio.wait_for(actor.load.remote(), LOAD_SECONDS)
+                loaded = await asyncio.wait_for(actor.load.remote(*self._recipe), LOAD_SECONDS)
             except (RayError, TimeoutError) as error:
                 loaded = EngineFault(f"a replica could not start: {type(error).__name__}: {error}")
             if isinstance(loaded, VerifierError):

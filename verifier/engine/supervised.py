@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -46,6 +47,7 @@ class SupervisedEngine:
     def __init__(
         self, config: EngineConfig, build: Build = local_engine, *, hang_seconds: float = HANG_SECONDS
     ) -> None:
+        pickle.dumps(build)  # so that one which cannot travel fails here, and not in a thread
         self._config, self._build, self._hang_seconds = config, build, hang_seconds
         self._changed = threading.Condition()
         self._info: EngineInfo | None = None
@@ -172,7 +174,7 @@ class SupervisedEngine:
                 if not self._closed:
                     self._fail(self._listen(process, channel, outbox))
             finally:
-                with suppress(ProcessLookupError):  # with whatever it started
+                with suppress(OSError):  # with whatever it started
                     os.killpg(process.pid, signal.SIGKILL)
                 outbox.put(None)
                 with suppress(OSError):
