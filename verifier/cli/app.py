@@ -5,7 +5,23 @@ import sys
 
 import typer
 
-from verifier.cli import audit, bench, devnet, engines, keys, operator, profile, run_task, trace
+from verifier.cli import (
+    audit,
+    bench,
+    calibrate,
+    check,
+    devnet,
+    engines,
+    inspect,
+    journal,
+    keys,
+    mcp,
+    operator,
+    profile,
+    run,
+    run_task,
+    trace,
+)
 from verifier.cli.common import emit, error_document, note
 from verifier.errors import VerifierError
 
@@ -16,14 +32,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command("run")(run.run)
 app.command("run-task")(run_task.run_task)
+app.command("check")(check.check)
 app.command("audit")(audit.audit)
 app.command("trace")(trace.trace)
+app.command("mcp")(mcp.mcp)
+app.command("status")(inspect.status)
+app.command("board")(inspect.board)
+app.command("watch")(inspect.watch)
 app.command("bench")(bench.bench)
 app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")
+app.add_typer(journal.app, name="journal")
 app.add_typer(keys.app, name="keys")
 app.add_typer(operator.app, name="operator")
+profile.app.command("calibrate")(calibrate.calibrate)
 app.add_typer(profile.app, name="profile")
 
 

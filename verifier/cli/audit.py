@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from verifier.audit.dossier import Dossier
 
 TaskDir = Annotated[Path | None, typer.Option("--task", metavar="DIR", help="The receipt's Task folder.")]
+Endpoints = Annotated[
+    list[str] | None,
+    typer.Option("--chain", metavar="URL", help="A chain REST endpoint. It can be repeated."),
+]
 _COLOURS = {"PASS": "green", "FAIL": "red", "UNAVAILABLE": "yellow"}
 
 
@@ -61,9 +65,7 @@ def audit(
         typer.Argument(metavar="RECEIPT | OPENING | TASK_ID", help="A receipt's folder or file, or an id."),
     ],
     task: TaskDir = None,
-    chain: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A chain REST endpoint. Repeat it for fallbacks.")
-    ] = None,
+    chain: Endpoints = None,
     replay: Annotated[bool, typer.Option("--replay", help="Run the model again. Needs --task.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on an UNAVAILABLE row too.")] = False,
     out: Annotated[
