@@ -45,6 +45,11 @@ def show_receipt(receipt: "Receipt") -> None:
     )
     show_table(("metric", "value", "PASS bound", "REJECT bound", ""), *rows)
     typer.echo()
+    if assessment := receipt.assessment:
+        typer.secho(f"Assessment: {assessment.decision}, grade {assessment.grade}", bold=True)
+        rows = [(f.id, f.status, f.message) for f in assessment.concerns]
+        show_table(*rows, header=False) if rows else typer.echo("Every test passed.")
+        typer.echo()
     roots = "verifier_value_root", "commit_hash", "metric_root"
     show_table(*((name, getattr(receipt, name).hex()) for name in roots), header=False)
 
@@ -104,7 +109,7 @@ def run_task(
     if len(tasks) == 1 and re.fullmatch(r"[0-9a-fA-F]{64}", tasks[0]) and not Path(tasks[0]).exists():
         from verifier.cli.run import serve_one
 
-        served = serve_one(bytes.fromhex(tasks[0]), config, device, receipt)
+        served = serve_one(bytes.fromhex(tasks[0]), config, device, receipt, as_json)
         return emit(served.model_dump(mode="json")) if as_json else show_receipt(served)
 
     folders, several, exit_code = list(map(Path, tasks)), len(tasks) > 1, 0

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from verifier.engine.interface import Ids, Sampling
+from verifier.models.prompts import Chat, parse_input
 from verifier.protocol.generation import DecodingParams, FinishReason
 from verifier.protocol.values import Values
 from verifier.task.data import Tokens
+
+MAX_INPUT_BYTES = 4 << 20  # about a million tokens; a larger input is not read
 
 
 def sampling_of(params: DecodingParams) -> Sampling:
@@ -26,14 +29,19 @@ class Claim:
 
     prompt: Ids
     generated: Ids
-    input: bytes | None = None  # JSON with `messages`, or a raw prompt
+    input: Chat | str | list[int] | None = None
     text: str | None = None
+    from_server: bool = False  # `text` went through a server's own detokenizer, not the protocol's rule
+    parsed: tuple[str, ...] = ()  # what a server took out of the text: reasoning, and tool calls' strings
     values: Values | None = None
     sampling: Sampling | None = None
     finish_reason: FinishReason | None = None
     max_tokens: int | None = None
     stop_token_ids: tuple[int, ...] = ()
     stop_sequences: tuple[str, ...] = ()
+    ignores_eos: bool = False
+    is_constrained: bool = False  # by a grammar or a bias that `sampling` does not describe
+    may_be_tempered: bool = False  # the logprobs may be those after temperature, as SGLang reports them
     committed: bool = False
 
     @classmethod
@@ -46,10 +54,11 @@ class Claim:
         committed: bool = False,
     ) -> Self:
         decoding = tokens.params.decoding_params
+        given = None if input is None or len(input) > MAX_INPUT_BYTES else parse_input(input)
         return cls(
             prompt=tokens.prompt,
             generated=tokens.generated,
-            input=input,
+            input=given,
             text=None if output is None else output.decode(errors="replace"),
             values=values,
             sampling=sampling_of(decoding),
@@ -57,5 +66,6 @@ class Claim:
             max_tokens=tokens.params.max_output_tokens,
             stop_token_ids=decoding.stop_token_ids,
             stop_sequences=decoding.stop_sequences,
+            is_constrained=isinstance(given, Chat) and given.is_constrained,
             committed=committed,
         )

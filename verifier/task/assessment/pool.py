@@ -12,15 +12,18 @@ import numpy as np
 from pydantic import FiniteFloat
 
 from verifier.protocol.records import Record
+from verifier.task.assessment.bounds import MAX_REJECTION_RATE
 from verifier.task.assessment.record import Assessment, Decision
 
-REVIEW_EVIDENCE, REJECT_EVIDENCE = math.log(100), math.log(10_000)
-HONEST_REJECTION_RATE = 0.02  # the most that bounds may be fitted for
+REVIEW_EVIDENCE, REJECT_EVIDENCE = math.log(50), math.log(200)
+MAX_TASK_EVIDENCE = REJECT_EVIDENCE  # at half the stake, so that one Task never convicts
+HONEST_REJECTION_RATE = 2 * MAX_REJECTION_RATE
 NO_STAKE = -1000.0  # stands for ln 0, which JSON cannot hold
 
 
 def _bet(wealth: float, number: int, log_e_value: float) -> float:
-    return float(np.logaddexp(wealth, -math.log(number * (number + 1)))) + log_e_value
+    staked = float(np.logaddexp(wealth, -math.log(number * (number + 1))))
+    return staked + min(log_e_value, MAX_TASK_EVIDENCE)
 
 
 class WorkerRecord(Record):
@@ -32,6 +35,7 @@ class WorkerRecord(Record):
     rejected: int = 0
     sampled: int = 0
     sampling_evidence: FiniteFloat = NO_STAKE  # nats, that its sampled tokens are not the model's
+    variety_evidence: FiniteFloat = NO_STAKE  # nats, that it samples colder than ordered; never rejects
     rejection_evidence: FiniteFloat = NO_STAKE  # nats, that its Tasks are rejected too often for chance
     convicted: bool = False  # a test once reached its bound; later good conduct does not undo that
 
@@ -41,7 +45,7 @@ class WorkerRecord(Record):
 
     @property
     def evidence(self) -> float:
-        return max(self.sampling_evidence, self.rejection_evidence, 0.0)
+        return max(self.sampling_evidence, self.variety_evidence, self.rejection_evidence, 0.0)
 
     @property
     def decision(self) -> Decision:
@@ -54,15 +58,17 @@ class WorkerRecord(Record):
         decision = assessment.decision
         odds = 0.5 / (HONEST_REJECTION_RATE if decision == Decision.REJECTED else 1 - HONEST_REJECTION_RATE)
         rejections = _bet(self.rejection_evidence, self.tasks + 1, math.log(odds))
-        sampled, sampling = self.sampled, self.sampling_evidence
+        sampled, sampling, variety = self.sampled, self.sampling_evidence, self.variety_evidence
         if assessment.sampling_evidence is not None:
             sampled += 1
             sampling = _bet(sampling, sampled, assessment.sampling_evidence)
+            variety = _bet(variety, sampled, assessment.variety_evidence or 0.0)
         decisive = max(rejections, sampling) if assessment.calibrated else rejections
         return self.replace(
             **{decision.value: getattr(self, decision.value) + 1},
             sampled=sampled,
             sampling_evidence=sampling,
+            variety_evidence=variety,
             rejection_evidence=rejections,
             convicted=self.convicted or decisive >= REJECT_EVIDENCE,
         )

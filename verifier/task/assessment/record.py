@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 from pydantic import FiniteFloat
 
+from verifier.protocol.layouts import Array
 from verifier.protocol.records import Record
+
+SHOWN_POSITIONS = 3
 
 
 class Grade(StrEnum):
@@ -44,11 +48,44 @@ class Finding(Record):
     worst_positions: tuple[int, ...] = ()  # from 0: in the prompt for `prompt`, else in the output
 
 
+def worst(series: Array) -> Array:
+    """The places of the few largest positive numbers, largest first."""
+    places = np.argsort(-series, kind="stable")[:SHOWN_POSITIONS]
+    positive: Array = places[series[places] > 0]
+    return positive
+
+
+def few(positions: Array) -> tuple[int, ...]:
+    return tuple(positions[:SHOWN_POSITIONS].tolist())
+
+
+def graded(
+    name: str,
+    statistic: float,
+    bound: float,
+    reject_bound: float | None,
+    positions: Array,
+    *,
+    passes: str,
+    otherwise: str,
+) -> Finding:
+    status = Status.PASS if statistic <= bound else Status.REVIEW
+    return Finding(
+        id=name,
+        status=Status.FAIL if reject_bound is not None and statistic > reject_bound else status,
+        message=passes if status == Status.PASS else otherwise,
+        statistic=round(statistic, 6),
+        bound=round(bound, 6),
+        reject_bound=None if reject_bound is None else round(reject_bound, 6),
+        worst_positions=few(positions),
+    )
+
+
 # The findings that each grade adds to those of the grade below it.
 REQUIRED = {
     Grade.E1: ("text", "prompt"),
-    Grade.E2: ("length", "sampling", "excluded"),
-    Grade.E3: ("claims", "model"),
+    Grade.E2: ("length", "sampling", "excluded", "variety"),
+    Grade.E3: ("claims", "model", "opening", "level", "spike"),
     Grade.E4: ("commitment",),
 }
 
@@ -60,12 +97,12 @@ class Assessment(Record):
     decision: Decision
     findings: tuple[Finding, ...]
     calibrated: bool = False  # whether the bounds were fitted to this model
-    sampling_evidence: FiniteFloat | None = None  # a sampled Task's log e-value, for the Worker's record
+    # A sampled Task's log e-values, for the Worker's record.
+    sampling_evidence: FiniteFloat | None = None
+    variety_evidence: FiniteFloat | None = None
 
     @classmethod
-    def of(
-        cls, findings: Iterable[Finding], *, calibrated: bool = False, sampling_evidence: float | None = None
-    ) -> Self:
+    def of(cls, findings: Iterable[Finding], **rest: Any) -> Self:
         findings = tuple(findings)
         passed = {finding.id for finding in findings if finding.status == Status.PASS}
         statuses = {finding.status for finding in findings}
@@ -80,13 +117,7 @@ class Assessment(Record):
             decision = Decision.APPROVED
         else:
             decision = Decision.NEEDS_REVIEW
-        return cls(
-            grade=grade,
-            decision=decision,
-            findings=findings,
-            calibrated=calibrated,
-            sampling_evidence=sampling_evidence,
-        )
+        return cls(grade=grade, decision=decision, findings=findings, **rest)
 
     def finding(self, name: str) -> Finding:
         return {finding.id: finding for finding in self.findings}[name]

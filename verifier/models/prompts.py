@@ -1,0 +1,155 @@
+"""From a Task's input to the prompt that a server gives the model.
+
+Templates are rendered as transformers renders them, without the seconds that importing it costs.
+"""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from jinja2 import Template, TemplateError, meta
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import from_json
+
+from verifier.errors import BadInput
+
+MAX_MESSAGES = 4096
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a verified model folder's optional files."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+@dataclass(frozen=True, repr=False)
+class Chat:
+    """The parts of a request that reach the template. They may hold any JSON."""
+
+    messages: Any
+    tools: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the template's other variables
+    is_constrained: bool = False  # a grammar restricts the output
+
+    @classmethod
+    def of_request(cls, request: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
+        is_free_text = request.get("response_format") in (None, {"type": "text"})
+        is_constrained = not is_free_text or request.get("tool_choice") not in (None, "auto", "none")
+        return cls(request["messages"], request.get("tools"), settings or {}, is_constrained)
+
+    # These two are for a chat that has rendered, which vouches for its shape.
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(message.get("tool_calls") for message in self.messages)
+
+    def instructions(self) -> list[str]:
+        """The text of every message but the assistant's, whose reasoning a template may drop."""
+        served = (_served_message(message, as_parts=False) for message in self.messages)
+        return [message["content"] for message in served if message.get("role") != "assistant"]
+
+
+def parse_input(data: bytes) -> Chat | str:
+    """A JSON object with `messages` is a chat, and anything else a raw prompt. A Worker drops other keys."""
+    text = data.decode(errors="replace")
+    try:
+        request = from_json(text) if text.lstrip().startswith("{") else {}
+    except ValueError:
+        return text
+    return Chat.of_request(request) if "messages" in request else text
+
+
+def _served_message(message: dict[str, Any], *, as_parts: bool) -> dict[str, Any]:
+    message = {key: value for key, value in message.items() if value is not None}
+    content = message.get("content", "")
+    if not isinstance(content, str):
+        if any(part["type"] != "text" for part in content):
+            raise BadInput("the input holds more than text")
+        content = content if as_parts else "\n".join(part["text"] for part in content)
+    message["content"] = content
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [call | {"function": _parsed_call(call["function"])} for call in calls]
+    return message
+
+
+def _parsed_call(function: dict[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    return function | {"arguments": from_json(arguments) if isinstance(arguments, str) else arguments}
+
+
+def _served_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """vLLM passes tools through its own schema, which fixes the keys and their order."""
+    keys = "name", "description", "parameters"
+    return {"type": "function", "function": {key: tool["function"].get(key) for key in keys}}
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return jinja
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+        config = read_json(config_file)
+        source = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")
+        named: list[Any] = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        self._sources: dict[str, str] = {item["name"]: item["template"] for item in named if item["template"]}
+        self._special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in (read_json(folder / "special_tokens_map.json") | config).items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    @cached_property
+    def _templates(self) -> dict[str, Template]:
+        return {name: _environment().from_string(source) for name, source in self._sources.items()}
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """What the template reads from outside, such as `enable_thinking` or `strftime_now`."""
+        jinja = _environment()
+        jinja.globals.clear()
+        return set().union(*(meta.find_undeclared_variables(jinja.parse(s)) for s in self._sources.values()))
+
+    def render(self, chat: Chat, *, as_parts: bool = False, tools_as_given: bool = False) -> str:
+        """By default as vLLM does. Raises BadInput, which quotes nothing of the input."""
+        if "default" not in self._sources:
+            raise BadInput("the model has no chat template")
+        if not isinstance(chat.messages, list) or not 0 < len(chat.messages) <= MAX_MESSAGES:
+            raise BadInput(f"the input does not hold a list of 1 to {MAX_MESSAGES:,} messages")
+        try:
+            tools = chat.tools if tools_as_given or not chat.tools else list(map(_served_tool, chat.tools))
+            template = self._templates["tool_use" if tools and "tool_use" in self._sources else "default"]
+            return template.render(
+                {"add_generation_prompt": True, "documents": None} | self._special_tokens | chat.settings,
+                messages=[_served_message(message, as_parts=as_parts) for message in chat.messages],
+                tools=tools or None,
+            )
+        except BadInput:
+            raise
+        except Exception as error:  # a template is a program, and any JSON is its input
+            raise BadInput(f"the chat template cannot render the input ({type(error).__name__})") from None
