@@ -55,6 +55,18 @@ async def stream(channel, method, requests):
     return [frame async for frame in channel.stream(f"{SERVICE}/{method}", requests, 1 << 20, 30)]
 
 
+def is_asleep(task):
+    """Whether it is a server's handler in the midst of a delay."""
+    innermost = task.get_coro()
+    while hasattr(innermost.cr_await, "cr_await"):
+        innermost = innermost.cr_await
+    return is_handler(task) and innermost.__name__ == "sleep"
+
+
+def is_handler(task):
+    return "run_asgi" in repr(task)
+
+
 def fetchers(builder, duty):
     return {
         "input": lambda: builder.fetch_input(duty.facts),
@@ -240,7 +252,7 @@ async def test_a_fault_spoils_one_builder_until_it_is_healed(
     with pytest.raises((BuilderError, InvalidEvidence), match=reason):
         await builder.fetch_output(duty.facts)
     assert await node.builders.first(duty.builders, lambda one: one.fetch_output(duty.facts)) == task.output
-    await until(lambda: not any("run_asgi" in repr(running) for running in asyncio.all_tasks()))
+    await until(lambda: not any(map(is_handler, asyncio.all_tasks())))
     net.heal()
     assert await builder.fetch_output(duty.facts) == task.output
 
@@ -252,6 +264,17 @@ async def test_a_slow_builder_is_overtaken(net, node, duty):
 
     net.builders[0].faults.delay_seconds = 600
     assert await node.builders.first(duty.builders, name, delay=0.01) != duty.builders[0]
+
+
+async def test_a_slow_builder_relays_a_commit_whose_sender_has_given_up(net, node, builder, duty):
+    net.builders[0].faults.delay_seconds = 0.3
+    row = net.ledger.duty(duty.facts.task_id, node.operator.address)
+    sending = asyncio.create_task(builder.submit_commit(Ballot(duty, node.operator).commit()))
+    await until(lambda: row.commit_routes or any(map(is_asleep, asyncio.all_tasks())))
+    sending.cancel()
+    await until(lambda: row.commit_routes)
+    net.step()
+    assert row.operator in duty.commits
 
 
 @pytest.mark.parametrize("part", ["input", "output", "tokens", "values"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.devnet import bundled_model, modelless_task
-from verifier.devnet.chain import duties
+from verifier.devnet.chain import duties, round_facts
 from verifier.devnet.chain.hub import BuilderNode
 from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.params import Params
@@ -18,7 +18,7 @@ from verifier.devnet.ledger import Ledger
 from verifier.devnet.peers import Ballot, Operator, Peer, Script, summary_for
 from verifier.errors import BadInput
 from verifier.protocol.framing import digest, u64
-from verifier.protocol.judgment import Verdict, judge
+from verifier.protocol.judgment import RoundOutcome, Verdict, judge
 from verifier.protocol.signatures import SigningKey
 
 PROFILE = bundled_model().profile
@@ -114,6 +114,28 @@ def test_a_round_ends_as_its_verifiers_act_and_faults_jail_at_settlement(scripts
     assert world.jails() == [0, 0, 0]
     world.settle(round_)
     assert world.jails() == [int(word not in ("revealed", "excused")) for word in conducts.split()]
+
+
+def test_a_rounds_id_and_facts_hash_are_upstreams():
+    """The digests are from testdata/v1/task/round_settlement_v1.json in TrueOpen/wire."""
+    task_id, task_hash, receipt, receipts, cluster, snapshot, params = (
+        bytes([17 * n]) * 32 for n in range(1, 8)
+    )
+    facts = FACTS.replace(
+        chain_id="trueopen-golden-1",
+        verify_round=2,
+        task_id=task_id,
+        task_hash=task_hash,
+        infer_receipt_hash=receipt,
+        profile_execution_snapshot_hash=snapshot,
+        generation_params_digest=params,
+    )
+    whole = round_facts.facts_hash(facts, RoundOutcome("PASS", "NONE", 321), 1000, 1100, receipts, cluster)
+    assert whole.hex() == "d4f612dee64b57ecd38b0df29142a3b27e577f124b27a5e90e176dc2168edf6d"
+    assert (
+        round_facts.round_id(facts).hex()
+        == "691f9242783f749535efd3ef37240ab64c1bf6ad3f7c3b747f0fe7ba7f3f0f67"
+    )
 
 
 def test_reveal_begins_early_only_when_all_have_committed():

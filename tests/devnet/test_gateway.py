@@ -298,6 +298,17 @@ async def test_round_2_shows_beside_round_1_and_can_break_the_list_of_duties(net
     )
 
 
+async def test_a_jail_shows_until_it_is_pardoned_and_peers_are_never_jailed(net, node, task):
+    me, peer = node.operator.address, net.add_peer(Script("silent")).address
+    net.submit(task, [me, peer])
+    net.step(22)
+    bond, support = await node.chain.bond(me), await node.chain.model_support(me, PROFILE.model_id)
+    assert (bond.status, bond.jail_count, support.declared_support) == ("JAILED", 1, True)
+    assert (net.ledger.totals[peer].missed, (await node.chain.bond(peer)).jail_count) == (1, 0)
+    net.pardon(me)
+    assert (await node.chain.bond(me)).status == "ACTIVE"
+
+
 async def test_either_endpoint_serves_while_the_other_is_down(net, node):
     for down in ({0}, {1}):
         net.faults.endpoints_down = down

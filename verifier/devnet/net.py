@@ -97,7 +97,15 @@ class Devnet:
         return operator
 
     def add_peer(self, script: Script | None = None) -> Peer:
-        return Peer(self.chain, self.add_verifier(), script or Script())
+        """The ledger counts its faults, but the chain never jails it."""
+        operator = self.add_verifier()
+        self.chain.hub.nodes[operator.address].immune = True
+        return Peer(self.chain, operator, script or Script())
+
+    def pardon(self, operator: str) -> None:
+        """Wipe an operator's jails and ban, so that a soak can go on after a fault."""
+        node = self.chain.hub.node(operator)
+        node.jail_count, node.banned = 0, False
 
     def submit(
         self, task: TaskData, verifiers: Sequence[str] | None = None, *, withheld: Iterable[Part] = ()
@@ -189,11 +197,10 @@ class Devnet:
         task_id, worker = round_.facts.task_id, round_.facts.worker_address
         if event == Event.CLOSED:
             self._closings[task_id, round_.number].set_result(round_)
-        elif event == Event.PRUNED:
-            del self._closings[task_id, round_.number]
-            if round_.number == 1:
-                del self._objects[task_id]
-                self._tasks_of_worker[worker] -= 1
-                if not self._tasks_of_worker[worker]:
-                    del self._tasks_of_worker[worker]
-                    self.chain.hub.workers.pop(worker, None)
+        elif event == Event.PRUNED and round_.number == 1:
+            del self._objects[task_id], self._closings[task_id, 1]
+            self._closings.pop((task_id, 2), None)
+            self._tasks_of_worker[worker] -= 1
+            if not self._tasks_of_worker[worker]:
+                del self._tasks_of_worker[worker]
+                self.chain.hub.workers.pop(worker, None)

@@ -10,13 +10,15 @@ from connectrpc.compat import google_protobuf_codecs
 from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
 from connectrpc.server import ConnectASGIApplication, Endpoint
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from verifier.devnet.builder.access import data_error
 from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, Builder
 from verifier.network.errors import Malformed
 from verifier.network.objects import SERVICE
 from verifier.network.proto import nexus_pb2
+
+_HELD_PIECES = 16
 
 
 class _Ingress(ConnectASGIApplication[Builder]):
@@ -82,6 +84,19 @@ async def _zeros() -> AsyncIterator[bytes]:
         await asyncio.sleep(0)
 
 
+async def _delayed(receive: Receive, seconds: float) -> Receive:
+    """The request is read first, so that it is handled even if its sender has given up by then."""
+    held = [await receive()]
+    while held[-1].get("more_body") and len(held) < _HELD_PIECES:
+        held.append(await receive())
+    await asyncio.sleep(seconds)
+
+    async def replay() -> Message:
+        return held.pop(0) if held else await receive()
+
+    return replay
+
+
 def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp:
     """`sentinel` is what a node needs to log in to the bus, if there is one."""
     ingress: Any = _Ingress(
@@ -97,7 +112,7 @@ def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if builder.faults.delay_seconds:
-            await asyncio.sleep(builder.faults.delay_seconds)
+            receive = await _delayed(receive, builder.faults.delay_seconds)
         if builder.faults.endless_metadata and scope["path"] == f"{SERVICE}/GetTaskDataMetadata":
             await StreamingResponse(_zeros(), media_type="application/proto")(scope, receive, send)
         else:

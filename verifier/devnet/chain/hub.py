@@ -60,6 +60,7 @@ class Node(Participant):
     jail_count: int = 0
     clean_duties: int = 0  # since the last jail, or the last one forgiven
     banned: bool = False
+    immune: bool = False  # no such thing on the real chain: a scripted peer must outlive its faults
     support: dict[bytes, Support] = field(default_factory=dict)
     confirmed: tuple[int, int, bytes] | None = None  # the latest confirmation's epoch, height and signature
     open_duties: dict[bytes, int] = field(default_factory=dict)  # Task id to round
@@ -166,6 +167,8 @@ class Hub:
         return apply
 
     def punish(self, node: Node) -> None:
+        if node.immune:
+            return
         node.jail_count += 1
         node.clean_duties = 0
         node.banned |= node.jail_count >= self.params.tombstone_jail_count_threshold

@@ -2,7 +2,9 @@
 
 from verifier.devnet.chain.state import Round
 from verifier.protocol.addresses import address_bytes
+from verifier.protocol.facts import TaskFacts
 from verifier.protocol.framing import ZERO32, frame, hash_fields, repeated, u32, u64
+from verifier.protocol.judgment import RoundOutcome
 from verifier.protocol.messages import commit_key
 
 _SAMPLE_VERDICTS = {"PASS": 1, "REJECT": 2, "INCONCLUSIVE": 3}
@@ -10,10 +12,9 @@ _VERDICTS = {"PASS": 1, "FAIL": 2, "NO_CONSENSUS": 3, "VERIFY_FAILED": 6, "VERIF
 _FAILURE_CLASSES = {"NONE": 1, "INSUFFICIENT_VERIFIER": 2, "METRIC_THRESHOLD_BREACH": 3, "OBJECTIVE_FAULT": 4}
 
 
-def round_id(round_: Round) -> bytes:
-    facts = round_.facts
+def round_id(facts: TaskFacts) -> bytes:
     return hash_fields(
-        "TRUEOPEN_VERIFY_ROUND_ID_V1", facts.chain_id.encode(), facts.task_hash, u32(round_.number)
+        "TRUEOPEN_VERIFY_ROUND_ID_V1", facts.chain_id.encode(), facts.task_hash, u32(facts.verify_round)
     )
 
 
@@ -44,14 +45,25 @@ def closing_hashes(round_: Round) -> dict[str, bytes]:
 
     receipts = over("TRUEOPEN_RESULT_RECEIPT_REFS_V1", references)
     cluster = over("TRUEOPEN_CONSENSUS_CLUSTER_V1", judgments)
-    whole = hash_fields(
+    whole = facts_hash(facts, outcome, open_height(round_), close_deadline(round_), receipts, cluster)
+    return {
+        "result_receipt_refs_hash": receipts,
+        "consensus_cluster_hash": cluster,
+        "round_facts_hash": whole,
+    }
+
+
+def facts_hash(
+    facts: TaskFacts, outcome: RoundOutcome, opened: int, deadline: int, receipts: bytes, cluster: bytes
+) -> bytes:
+    return hash_fields(
         "TRUEOPEN_VERIFY_ROUND_FACTS_V1",
         facts.chain_id.encode(),
         facts.task_id,
         facts.task_hash,
-        u32(round_.number),
-        u64(open_height(round_)),
-        u64(close_deadline(round_)),
+        u32(facts.verify_round),
+        u64(opened),
+        u64(deadline),
         facts.infer_receipt_hash,
         receipts,
         cluster,
@@ -61,11 +73,6 @@ def closing_hashes(round_: Round) -> dict[str, bytes]:
         facts.profile_execution_snapshot_hash,
         facts.generation_params_digest,
     )
-    return {
-        "result_receipt_refs_hash": receipts,
-        "consensus_cluster_hash": cluster,
-        "round_facts_hash": whole,
-    }
 
 
 def facts_hash_or_zero(round_: Round | None) -> bytes:

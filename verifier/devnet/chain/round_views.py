@@ -142,7 +142,7 @@ def verification_round(chain: Chain, task_id: bytes, verify_round: int) -> Json:
     state = {
         **_scope(round_),
         "task_hash": facts.task_hash,
-        "round_id": round_facts.round_id(round_),
+        "round_id": round_facts.round_id(facts),
         "infer_receipt_ref": facts.infer_receipt_hash,
         "profile_execution_snapshot_hash": facts.profile_execution_snapshot_hash,
         "generation_params_digest": facts.generation_params_digest,
