@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from verifier_kernels.emit import for_each_row
 from verifier_kernels.twins import Sequences
 
 ROWS = 16
@@ -23,9 +24,10 @@ def _convolve(
     total = tl.zeros([ROWS, SPAN], tl.float32)
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
-        source = tl.where(place >= back, x + (row - back) * STRIDE, carried + tap * BEFORE_STRIDE)
-        factors = tl.load(weight + tap * WIDTH + column, inside, 0.0)
-        total += tl.load(source + column, inside, 0.0).to(tl.float32) * factors
+        value = tl.load(x + (row - back) * STRIDE + column, inside & (place >= back), 0.0)
+        if back > 0:  # two loads, because a choice between pointers would hide their alignment
+            value = tl.load(carried + tap * BEFORE_STRIDE + column, inside & (place < back), value)
+        total += value.to(tl.float32) * for_each_row(weight + tap * WIDTH, row, column, inside)
     total *= tl.sigmoid(total)
     if UNIT:
         total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]

@@ -33,3 +33,9 @@ def emit(x, at, inside, scale_at, scale_inside, plain, codes, scales, dtype: tl.
         scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448.0
         tl.store(codes + at, (x / scale[:, None]).to(tl.float8e4nv), inside)  # the cast saturates
         tl.store(scales + scale_at, scale, scale_inside)
+
+
+@triton.jit
+def for_each_row(weight, row, column, inside):
+    """Load [1, columns] weights in a tile's own shape, which spares a trip through shared memory."""
+    return tl.load(weight + column + tl.zeros_like(row), inside, 0.0)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from verifier_kernels.activation import GROUP, Activation, Form
-from verifier_kernels.emit import TILE_ROWS, allocate, emit
+from verifier_kernels.emit import TILE_ROWS, allocate, emit, for_each_row
 
 
 @triton.jit
@@ -77,7 +77,11 @@ def _gated_norm(
     at = row[:, None] * WIDTH + column
     x = tl.load(heads + at, inside, 0.0).to(tl.float32)
     gate = tl.load(gates + row[:, None] * STRIDE + column, inside, 0.0).to(tl.float32)
-    x = x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * tl.load(weight + within, inside, 0.0)
+    x = (
+        x
+        * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
+        * for_each_row(weight, row[:, None], within, inside)
+    )
     x *= gate * tl.sigmoid(gate)
     emit(x, at, inside, head * rows + row, None, plain, codes, scales, heads.dtype.element_ty)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 GROUP = 128  # the best k logits lie in the k groups with the largest maxima
 LOG2_E = math.log2(math.e)  # exp2 is four times as fast as exp on AMD cores
-CACHED_LOGITS = 100_000  # as many as one core's cache holds through several passes in float32
+CACHED_LOGITS = 400_000  # for each thread: enough to hide the calls, few enough to stay near the core
 
 
 def _in_float32(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -33,7 +33,7 @@ def _best(values: Tensor, ids: Tensor, k: int) -> Tensor:
     """The places of the k largest values of each row, with the lowest id first among equals."""
     bits = (values + 0.0).view(torch.int32)  # adding zero turns -0 into +0
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return ((ordered.long() << 32) - ids).topk(k).indices
+    return ordered.long().mul_(1 << 32).sub_(ids).topk(k).indices
 
 
 def rank_logits(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -47,7 +47,8 @@ def _inverse_sigmoid(x: Tensor) -> Tensor:
 
 def _normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = _widened(x)
-    return x.mul_((x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight)
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    return x.mul_(mean_square.add_(eps).rsqrt_()).mul_(weight)
 
 
 def add_norm(

@@ -27,6 +27,7 @@ FAMILIES = {
         "linear_num_value_heads": 4,
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
     },
     "gpt2": {
         "n_embd": 32,

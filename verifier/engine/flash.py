@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from verifier.engine.architecture import Architecture
+from verifier.engine.attention import NO_TILES, keys_in_tile
 from verifier.engine.batch import Inputs, Piece
 from verifier_kernels.operations import Operations
 
 log = logging.getLogger(__name__)
 
 TILE = 2048  # enough queries to fill an H100 in three even waves
-NO_TILES = 1 << 30
 
 
 def flash(
@@ -54,16 +54,9 @@ class FlashAttention:
         self.tile, self._query_sizes, self._ops = tile, query_sizes, ops
 
     def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
-        pieces = inputs.batch.pieces
-        keys, values = kv
-        if any(segment.start % self.tile for segment in inputs.batch.segments):
-            near = [
-                kv[:, rows] if segment.history is None else segment.history[layer, :, tile_start:stop]
-                for segment, rows, tile_start, stop in pieces
-            ]
-            keys, values = (torch.cat([part[side] for part in near]) for side in range(2))
+        keys, values = keys_in_tile(kv, inputs.batch, layer)
         out, lse = flash(q, keys, values, inputs.query_bounds, inputs.key_bounds, inputs.batch.longest_piece)
-        for piece in pieces:
+        for piece in inputs.batch.pieces:
             if piece.tile_start:
                 self._add_far_keys(q[piece.rows], out[piece.rows], lse[:, piece.rows], piece, layer)
         return out

@@ -36,6 +36,8 @@ def load_runner(config: EngineConfig, random_shape: Config | None = None) -> Run
         dtype = choose_dtype(settings, config.dtype)
         shape = parse_architecture(settings)
     except Unsupported as reason:
+        if random_shape:
+            raise BadInput(f"random weights need our own decoder, which lacks {reason}") from None
         from verifier.engine.fallback import TransformersRunner, load_model  # seconds to import
 
         log.warning("Running through transformers, which is slower: our decoder lacks %s", reason)
@@ -60,7 +62,8 @@ def _attention(ops: Operations, shape: Architecture, device: torch.device, dtype
         and shape.head_size <= 256
     ):
         return choose_flash(ops, shape, device, dtype)
-    return BlockAttention()
+    native = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return BlockAttention(native and not torch.cpu._is_amx_tile_supported())
 
 
 def _default_cache_bytes(device: torch.device) -> int:

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from verifier.engine.attention import NO_TILES
 from verifier.engine.batch import Segment
 from verifier.engine.decoder import Decoder
 from verifier.engine.device import software_stack
@@ -59,7 +60,8 @@ class PackedRunner:
 
     def rehearse(self, budget: int) -> None:
         """Run every variant of every kernel, and one full batch so that the allocator holds its memory."""
-        for chunks in warm_up_jobs(self.vocab_size, self.context_length, budget):
+        tile = self.decoder.attend.tile % NO_TILES
+        for chunks in warm_up_jobs(self.vocab_size, self.context_length, budget, tile):
             self.launch(chunks, budget)
         self.cache.clear()
 

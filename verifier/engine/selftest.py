@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verifier.engine.attention import NO_TILES
 from verifier.engine.batch import Batch, Segment
 from verifier.engine.device import choose_device, prepare
-from verifier.engine.flash import NO_TILES
 from verifier_kernels.activation import Activation, Form, dequantise
 from verifier_kernels.operations import TWINS, Operations
 
 ROWS = 192
 LENGTHS = 1, 2, 3, 65, 100  # of the packed sequences, which leave some rows of padding
 # The largest error in a row, relative to the row's largest value. Two results may round to either side,
-# and Triton's interpreter truncates, so the allowance is two steps of the format.
+# and some are rounded twice, so the allowance is two steps of the format.
 TOLERANCE = {torch.bfloat16: 2 * 2**-7, torch.float16: 2 * 2**-10, torch.float32: 1e-5}
 FP8_TOLERANCE = 32 / 448 + 2**-7  # one step at the top of e4m3's range, and the rounding before it
 DELTA_ROUNDINGS = 3  # fla rounds the solved system, the state and the writes to the model's dtype

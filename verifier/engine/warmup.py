@@ -10,7 +10,7 @@ from verifier.engine.job import Chunk, Job, new_job
 from verifier_kernels.twins import BLOCK
 
 
-def warm_up_jobs(vocab_size: int, context_length: int, budget: int) -> Iterator[list[Chunk]]:
+def warm_up_jobs(vocab_size: int, context_length: int, budget: int, tile: int = 0) -> Iterator[list[Chunk]]:
     def job(length: int, sampling: Sampling | None = None) -> Job:
         ids = (np.arange(min(length + 1, context_length)) % vocab_size).astype(np.uint32)
         return new_job(Request(ids[:1], ids[1:], min(20, vocab_size), ids[1:, None], sampling), Future(), 0)
@@ -27,4 +27,7 @@ def warm_up_jobs(vocab_size: int, context_length: int, budget: int) -> Iterator[
     cut = job(3 * BLOCK)
     for start in range(0, len(cut.tokens), BLOCK):
         yield [Chunk(cut, start, min(start + BLOCK, len(cut.tokens)))]
-    yield [whole(job(budget, Sampling()))]
+    # A full batch, for the allocator; and far enough for attention to merge one run of keys, and two.
+    long = job(max(budget, 3 * tile + 1), Sampling())
+    for start in range(0, len(long.tokens), budget):
+        yield [Chunk(long, start, min(start + budget, len(long.tokens)))]

@@ -1,0 +1,169 @@
+"""Our decoder against transformers, an independent FP8 reference, and vLLM's own prefill."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support.checkpoints import publish_multimodal, quantise_blocks, save_tiny, tiny_model
+from support.engines import DEVICES, WIDE_HYBRID, logprob_errors, open_engine, reference_logits, request
+from support.shared import transcripts
+from verifier.engine.attention import NO_TILES, BlockAttention
+from verifier.engine.batch import Batch, Segment
+from verifier.engine.interface import Request
+from verifier.models.folder import verified_folder
+from verifier.models.profiles import load_profile
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+PACKED = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3, "head_dim": 24}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3.5": ("qwen3_5", {}),
+}
+THROUGH_TRANSFORMERS = {
+    "gpt2": ("gpt2", {}),
+    "capped logits": (
+        "gemma2",
+        {"head_dim": 16, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None},
+    ),
+    "gelu": ("llama", {"hidden_act": "gelu"}),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "sliding window": ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),
+}
+
+
+@pytest.mark.parametrize("name", PACKED | THROUGH_TRANSFORMERS)
+def test_float32_logprobs_are_within_1e_4_of_transformers(tmp_path, name):
+    family, config = (PACKED | THROUGH_TRANSFORMERS)[name]
+    model = tiny_model(family, **config)
+    with open_engine(save_tiny(tmp_path, family, **config), batch_tokens=128) as engine:
+        assert (engine.info.stack["decoder"] == "packed") == (name in PACKED)
+        for one in request(1, 1), request(70, 200):
+            scores, logits = engine.submit(one).result(), reference_logits(model, one)
+            assert logprob_errors(scores, logits, one).max() < 1e-4
+            np.testing.assert_allclose(scores.top_logprob, logits.log_softmax(-1).topk(5).values, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llama", "float16"), ("qwen2", "bfloat16"), ("qwen3", "bfloat16"), ("qwen3_5", "bfloat16")],
+)
+def test_half_precision_stays_near_float32(tmp_path, family, dtype, device):
+    config = WIDE_HYBRID if family == "qwen3_5" else {}
+    model = tiny_model(family, **config).to(getattr(torch, dtype)).float()
+    one = request(70, 130)
+    with open_engine(save_tiny(tmp_path, family, dtype=dtype, **config), device) as engine:
+        errors = logprob_errors(engine.submit(one).result(), reference_logits(model, one), one)
+    assert errors.mean() < 0.04  # bf16 logits between 4 and 8 come in steps of 0.03
+
+
+def test_bfloat16_attention_survives_the_huge_scores_that_key_biases_give():
+    q, *kv = torch.randn(3, 128, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    q[..., 0] = kv[0][..., 0] = 128  # adds 2,048 to every score, where bf16 has steps of 16
+    inputs = Batch([Segment(np.zeros(128, np.uint32), 0, range(0))], 16, NO_TILES).to(q.device)
+    fast, exact = (
+        BlockAttention(in_bfloat16)(q, torch.stack(kv), inputs, 0) for in_bfloat16 in (True, False)
+    )
+    assert (fast - exact).float().norm() < 0.02 * exact.float().norm()
+
+
+def test_a_hybrid_agrees_with_step_by_step_decoding(tmp_path):
+    prompt = request(5, 0).prompt
+    generated = tiny_model("qwen3_5").generate(
+        torch.tensor(prompt.astype(np.int64))[None],
+        max_new_tokens=70,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    one = Request(prompt, generated.sequences[0, 5:].numpy().astype(np.uint32), 5)
+    with open_engine(publish_multimodal(save_tiny(tmp_path, "qwen3_5"))) as engine:
+        scores = engine.submit(one).result()
+    assert logprob_errors(scores, torch.cat(generated.logits), one).max() < 1e-4
+    assert (scores.rank == 1).all()
+
+
+def fp8_reference(folder, family, config, round_inputs):
+    """Transformers over the dequantised weights, with each FP8 layer's input rounded by arithmetic."""
+
+    def rounded(_, arguments):
+        groups = arguments[0].double().unflatten(-1, (-1, 128))
+        scale = groups.abs().amax(-1, keepdim=True) / 448
+        step = 2 ** ((groups / scale).abs().log2().floor().clamp_min(-6) - 3)  # e4m3 has three mantissa bits
+        return ((groups / scale / step).round() * step * scale).flatten(-2).float()
+
+    model = tiny_model(family, **config)
+    tensors = {
+        name.replace("language_model.", ""): x for name, x in load_file(folder / "model.safetensors").items()
+    }
+    for name, parameter in model.named_parameters():
+        parameter.copy_(tensors[name].float())
+        if (scales := tensors.get(f"{name}_scale_inv")) is not None:
+            parameter *= torch.kron(scales.float(), torch.ones(128, 128))[: len(parameter)]
+            if round_inputs:
+                model.get_submodule(name.removesuffix(".weight")).register_forward_pre_hook(rounded)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "unquantised"),
+    [("qwen3_5", ("in_proj_a", "in_proj_b")), ("qwen3_5", ("in_proj_z", "k_proj")), ("qwen2", ())],
+)
+def test_fp8_matches_a_dequantised_reference_that_rounds_its_activations(tmp_path, family, unquantised):
+    config = {"hidden_size": 128, "intermediate_size": 256}
+    folder = quantise_blocks(save_tiny(tmp_path, family, **config), unquantised)
+    rounding, plain = (fp8_reference(folder, family, config, flag) for flag in (True, False))
+    requests = [request(1, 3, seed) for seed in range(12)]
+    with open_engine(publish_multimodal(folder) if family == "qwen3_5" else folder) as engine:
+        results = [(engine.submit(one).result(), one) for one in requests]
+
+    def typical_error(model):
+        return np.median(
+            [logprob_errors(scores, reference_logits(model, one), one).max() for scores, one in results]
+        )
+
+    # Rarely, float32 noise tips an activation into the next FP8 value and moves every later row. So the
+    # sequences are short and the median one is judged, at float32's own tolerance.
+    assert typical_error(rounding) < 1e-4
+    assert typical_error(plain) > 1e-2
+
+
+@pytest.mark.gpu
+def test_the_fp8_matmul_agrees_with_the_dequantised_reference(tmp_path):
+    folder = quantise_blocks(save_tiny(tmp_path, "qwen3_5", dtype="bfloat16", **WIDE_HYBRID))
+    model, one = fp8_reference(folder, "qwen3_5", WIDE_HYBRID, True), request(70, 130)
+    with open_engine(folder, "cuda") as engine:
+        errors = logprob_errors(engine.submit(one).result(), reference_logits(model, one), one)
+        assert "block-fp8" in engine.info.stack["matmul"] or torch.cuda.get_device_capability() != (9, 0)
+    assert errors.mean() < 0.25  # bf16 noise tips many FP8 roundings; a wrong scale gives errors above 1
+
+
+def test_smollm2_is_within_0_03_of_vllms_own_prefill():
+    honest = [transcript for transcript in transcripts() if transcript.get("peer_prefill")]
+    with open_engine(verified_folder(load_profile("smollm2-135m"))) as engine:
+        futures = [
+            engine.submit(
+                Request(
+                    *(np.array(t[key], np.uint32) for key in ("input_token_ids", "generated_token_ids")), 16
+                )
+            )
+            for t in honest
+        ]
+        ours = np.concatenate([future.result().logprob for future in futures])
+    theirs = np.concatenate([transcript["peer_prefill"]["logprobs"] for transcript in honest])
+    assert len(ours) > 2000 and np.abs(ours - theirs).mean() <= 0.03
