@@ -10,6 +10,7 @@ from verifier.cli import (
     bench,
     calibrate,
     check,
+    demo,
     devnet,
     engines,
     inspect,
@@ -32,6 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command("demo")(demo.demo)
 app.command("run")(run.run)
 app.command("run-task")(run_task.run_task)
 app.command("check")(check.check)

@@ -5,11 +5,17 @@ from typing import Annotated
 
 import typer
 
-from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, show_table
+from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, note, show_table
 from verifier.devnet.kinds import WorkerKind
 from verifier.errors import BadInput
 
 app = typer.Typer(help="A local Worker, Builders and chain on the real wire.", no_args_is_help=True)
+
+
+def _require_empty(folder: Path) -> Path:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} is not an empty folder; choose another")
+    return folder
 
 
 @app.command()
@@ -40,8 +46,7 @@ def task(
         raise BadInput("give either --prompt or --transcript")
     if transcript and worker != WorkerKind.HONEST:
         raise BadInput("--worker goes with --prompt; a transcript is committed as it stands")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"{out} is not an empty folder; choose another")
+    _require_empty(out)
     verifier = Verifier(profile, model_dir=model_dir)
     top_k = verifier.model.profile.required_top_k
     if transcript:
@@ -61,3 +66,81 @@ def task(
         "generated_tokens": len(generation.values),
     }
     emit(facts) if as_json else show_table(*facts.items(), header=False)
+
+
+@app.command()
+def up(
+    profile: ProfileName = DEFAULT_PROFILE,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", help="For the node's keys and state. By default a new temporary one."),
+    ] = None,
+    tasks: Annotated[
+        int | None, typer.Option(min=0, help="How many Tasks the Worker makes. By default no end.")
+    ] = None,
+    every: Annotated[float, typer.Option(min=0, help="Seconds between Tasks.")] = 5,
+    assign: Annotated[
+        bool, typer.Option("--assign", help="Select the node without a handraise, for `run-task TASK_ID`.")
+    ] = False,
+    model_dir: ModelDir = None,
+    as_json: Json = False,
+) -> None:
+    """Start a chain and three Builders, and print settings for `verifier run`. Stop it with Ctrl-C."""
+    import tempfile
+
+    from verifier.devnet.net import Devnet
+    from verifier.devnet.nodes import NodeFolder
+    from verifier.devnet.up import run_network
+    from verifier.node.process import with_signals
+    from verifier.task.pipeline import Verifier
+
+    def on_started(net: Devnet, node: NodeFolder) -> None:
+        if as_json:
+            emit(
+                {
+                    "event": "started",
+                    "config": str(node.config),
+                    "chain": net.chain_urls,
+                    "metrics": node.metrics_url,
+                }
+            )
+        else:
+            typer.echo(node.config.read_text(), nl=False)
+        how = "announced on NATS" if net.bus and not assign else "assigned directly"
+        note(
+            f"The devnet is up, and Tasks are {how}. In another terminal: verifier run --config {node.config}"
+        )
+
+    def on_event(event: dict[str, object]) -> None:
+        emit(event) if as_json else note("  ".join(f"{name}={value}" for name, value in event.items()))
+
+    verifier = Verifier(profile, model_dir=model_dir)
+    home = _require_empty(folder) if folder else Path(tempfile.mkdtemp(prefix="verifier-devnet-"))
+    with_signals(
+        lambda stop: run_network(
+            verifier, home, stop, on_started, on_event, tasks=tasks, every=every, assign=assign
+        )
+    )
+
+
+@app.command()
+def soak(
+    tasks: Annotated[int, typer.Option(min=1)] = 100,
+    seed: int = 0,
+    faults: Annotated[
+        bool, typer.Option("--faults", help="Kill nodes, and break everything around them.")
+    ] = False,
+    folder: Annotated[Path | None, typer.Option("--dir", help="Keep the nodes' logs and state here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Drive three real node processes through seeded Tasks. Exits 1 if one misses or contradicts itself."""
+    import asyncio
+    import tempfile
+    from dataclasses import asdict
+
+    from verifier.devnet.soak.run import run_soak
+
+    with tempfile.TemporaryDirectory(prefix="verifier-soak-") as temporary:
+        report = asyncio.run(run_soak(_require_empty(folder or Path(temporary)), tasks, seed, faults, note))
+    emit(asdict(report)) if as_json else show_table(*asdict(report).items(), header=False)
+    raise typer.Exit(0 if report.is_clean else 1)

@@ -34,9 +34,9 @@ def _quantise(model: Any) -> Any:
 
 
 def _shrink(model: Any) -> Any:
-    """A cheaper model with the same tokenizer: in a third of the layers the MLP contributes nothing."""
+    """A cheaper model with the same tokenizer: the MLPs of a sixth of the layers contribute nothing."""
     mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
-    for mlp in mlps[1::3] or mlps:
+    for mlp in mlps[len(mlps) // 2 :: 3]:
         for weight in mlp.parameters():
             weight.zero_()
     return model

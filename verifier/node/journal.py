@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from verifier.errors import BadInput
 from verifier.node.database import open_for_writing, read_meta
-from verifier.node.record import DutyRecord, Outcome
+from verifier.node.record import DutyRecord
 from verifier.node.reserve import Reserve, is_disk_full
 
 T = TypeVar("T")
@@ -89,18 +89,14 @@ class Journal:
             )
         )
 
-    def claim(self, chain_id: str, operator: str) -> None:
-        """Bind a new journal to its chain and operator, and refuse any other."""
-        meta, ours = self.meta(), {"chain_id": chain_id, "operator": operator}
+    def require_owner(self, chain_id: str, operator: str) -> None:
+        """A new journal has no owner until its node has reached the chain."""
+        meta = self.meta()
         if "retired" in meta:
-            raise BadInput(
-                f"the journal in {self.state_dir} was exported, and must not run again; import the export"
-            )
-        for key, value in ours.items():
+            raise BadInput(f"the journal in {self.state_dir} was exported, and must never run again")
+        for key, value in (("chain_id", chain_id), ("operator", operator)):
             if meta.get(key, value) != value:
-                raise BadInput(f"the journal in {self.state_dir} is for {key} {meta[key]}, not {value}")
-        if "chain_id" not in meta:
-            self.set_meta(**ours)
+                raise BadInput(f"the journal is for {key} {meta[key]}, but the settings say {value}")
 
     def duty(self, task_id: str, verify_round: int) -> DutyRecord | None:
         return next(iter(self._duties(_THIS_DUTY, task_id, verify_round)), None)
@@ -113,11 +109,6 @@ class Journal:
         return self._duties(
             "outcome IS NOT NULL AND NOT pruned AND (prune_at IS NULL OR prune_at < ?)", height
         )
-
-    def unsettled_misses(self) -> int:
-        """Misses that the chain's jail count may not show yet."""
-        where = "outcome IS NOT NULL AND NOT pruned AND prune_at IS NULL AND outcome = ?"
-        return int(self._read(f"SELECT count(*) FROM duties WHERE {where}", Outcome.MISSED)[0][0])
 
     @staticmethod
     def _step(duty: DutyRecord, step: str, height: int, detail: str) -> tuple[str, Any]:
@@ -144,7 +135,6 @@ class Journal:
         detail: str = "",
     ) -> None:
         """A change of `step` is also logged. A blob is written once, and None removes it."""
-        replace(duty, **changes)  # refuses a name that is not a column
         statements: list[tuple[str, Any]] = []
         if changes:
             columns = ", ".join(f"{name} = ?" for name in changes)
@@ -177,17 +167,15 @@ class Journal:
         `pool` takes the stored record, and gives the new one with its decision and its count of Tasks.
         """
         with self._lock:
-            statements = [(f"UPDATE duties SET assessment = ? WHERE {_THIS_DUTY}", (assessment, *duty.key))]
+            statements: list[tuple[str, Any]] = [
+                (f"UPDATE duties SET assessment = ? WHERE {_THIS_DUTY}", (assessment, *duty.key))
+            ]
             if not self._read("SELECT 1 FROM pooled WHERE task_id = ?", duty.task_id):
                 earlier = self._read("SELECT record FROM workers WHERE address = ?", duty.worker)
                 row = duty.worker, *pool(earlier[0][0] if earlier else None)
-                self._write(
-                    *statements,
-                    ("INSERT INTO pooled VALUES (?)", (duty.task_id,)),
-                    ("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row),
-                )
-            else:
-                self._write(*statements)
+                statements.append(("INSERT INTO pooled VALUES (?)", (duty.task_id,)))
+                statements.append(("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row))
+            self._write(*statements)
 
     def hold_space(self, duty_bytes: int, leaving_free: int) -> bool:
         with self._lock:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 class Step(StrEnum):
     RAISED = "raised"
+    ASSIGNED = "assigned"  # the chain lists a duty that no hand in this journal led to
     SELECTED = "selected"
     REPORTED = "reported"
     SCORED = "scored"  # our values, the salt and the signed commit are stored
@@ -24,6 +25,9 @@ class Outcome(StrEnum):
     FOREIGN = "foreign"  # the chain holds a commit of ours that this journal did not make
 
 
+FAILURES = Outcome.MISSED, Outcome.FOREIGN
+
+
 @dataclass(frozen=True, repr=False)
 class DutyRecord:
     task_id: str
@@ -34,11 +38,13 @@ class DutyRecord:
     tokens: int = 0  # prompt and output
     reserved_bytes: int = 0
     assignment_deadline: int | None = None
+    selected_height: int | None = None
     commit_deadline: int | None = None
     reveal_deadline: int | None = None
     handraise: str | None = None
     facts: str | None = None
     builders: str | None = None
+    selected: str | None = None
     reported: bool = False
     salt: bytes | None = None
     value_root: bytes | None = None

@@ -20,7 +20,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def bytes_for_duty(generated_tokens: int, top_k: int) -> int:
-    """Both sides' values, which pass through SQLite's log as well as its file, and some pages for the rest."""
+    """Both sides' values, which pass through SQLite's log as well as its file, and some other pages."""
     return 4 * generated_tokens * (16 * top_k + 32) + (512 << 10)
 
 
@@ -36,20 +36,21 @@ class Reserve:
         wanted, held = _BASE_BYTES + duty_bytes, self._path.stat().st_size
         if wanted <= held:
             os.truncate(self._path, wanted)
-        if shutil.disk_usage(self._path).free < max(0, wanted - held) + leaving_free:
-            return False
+        free_after = shutil.disk_usage(self._path).free - max(0, wanted - held)
+        if wanted <= held or free_after < 0:
+            return free_after >= leaving_free
         try:
             with self._path.open("r+b") as file:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, wanted)
                 else:
                     file.seek(held)
-                    file.write(bytes(max(0, wanted - held)))
+                    file.write(bytes(wanted - held))
         except OSError as error:
             if not is_disk_full(error):
                 raise
             return False
-        return True
+        return free_after >= leaving_free
 
     def release(self, size: int) -> bool:
         """False if nothing was left to give."""

@@ -51,13 +51,14 @@ class ChainSettings(Section):
 
 class BuilderSettings(Section):
     allow_plaintext: bool = False
-    api_key: SecretStr | None = None
+    api_keys: dict[Address, SecretStr] = {}  # by the Builder's operator address
 
 
 class BusSettings(Section):
     enabled: bool = True
     servers: list[str] = []  # by default those that a Builder names
     ca_file: LocalPath | None = None
+    allow_plaintext: bool = False
 
 
 class DutySettings(Section):
@@ -67,7 +68,9 @@ class DutySettings(Section):
 
 
 class EngineSettings(Section):
-    kind: Annotated[Literal["local", "ray"], Lower] = "local"
+    kind: Annotated[Literal["local", "supervised", "ray"], Lower] = (
+        "supervised"  # a node supervises a local one too
+    )
     device: Annotated[str | None, Lower] = None
     batch_tokens: int | None = None
     prefix_cache_bytes: int | None = None
@@ -99,6 +102,7 @@ class Settings(Section):
     duties: DutySettings = DutySettings()
     engine: EngineSettings = EngineSettings()
     profiles: list[ServedProfile] = []
+    ipfs_gateway: str | None = None  # for manifests at ipfs:// addresses
     metrics: MetricsSettings = MetricsSettings()
 
 

@@ -108,7 +108,7 @@ def import_journal(source: Path, state_dir: Path, password: str, chain_id: str, 
         _unpack(source, password, staging)
         with Journal(staging) as journal:
             journal.set_meta(retired=None)
-            journal.claim(chain_id, operator)
+            journal.require_owner(chain_id, operator)
             count = len(journal.open_duties())
         for name in filter(lambda name: (staging / name).exists(), _FOLDERS):
             shutil.copytree(staging / name, state_dir / name, dirs_exist_ok=True)

@@ -17,6 +17,7 @@ View = dict[str, Any]
 # What an open duty is doing at each step, and the deadline that it is working towards.
 _OPEN = {
     Step.RAISED: ("Our hand is raised. Waiting for the chain to select Verifiers.", "assignment"),
+    Step.ASSIGNED: ("The chain lists this as our duty. Reading its facts.", "commit"),
     Step.SELECTED: ("We are selected. Fetching and scoring the Task.", "commit"),
     Step.REPORTED: ("The Task's data is bad or unserved, and we are reporting it. Still trying.", "commit"),
     Step.SCORED: ("Scored. Our commit is signed, and on its way to the chain.", "commit"),
@@ -92,7 +93,7 @@ def duty_status(state_dir: Path, task_id_prefix: str | None = None) -> View:
         steps = connection.execute(
             "SELECT * FROM steps WHERE task_id = ? AND verify_round = ? ORDER BY id", duty.key
         )
-        view = _duty_view(duty, state_dir) | {"steps": list(map(_step_view, steps))}
+        view: View = _duty_view(duty, state_dir) | {"steps": list(map(_step_view, steps))}
     height = max(int(meta.get("height", 0)), *(step["height"] for step in view["steps"]))
     if deadline := view["next_deadline"]:
         blocks = deadline["height"] - height

@@ -29,6 +29,12 @@ class TaskFacts(Record):
     generated_token_count: U64
     required_evidence_commitments: EvidenceCommitments
 
+    @property
+    def token_count(self) -> int:
+        """Prompt and output together, from the size of their two artifacts."""
+        sizes = {item.evidence_kind: item.encoded_size_bytes for item in self.required_evidence_commitments}
+        return max(0, sizes.get(EvidenceKind.WORKER_TOKEN_OPENING, 0) // 4 - 2)
+
     def verifier_scope(self, operator: str) -> Scope:
         return Scope(
             chain_id=self.chain_id,

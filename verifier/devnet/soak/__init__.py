@@ -1,0 +1,1 @@
+"""A seeded run of real node processes through faults."""
