@@ -1,5 +1,7 @@
 """A Task's objects from one Builder, with every size checked before its bytes are fetched."""
 
+import asyncio
+
 from verifier.errors import InvalidEvidence, require
 from verifier.network.chain import Chain
 from verifier.network.convert import from_message
@@ -47,7 +49,7 @@ class Builder:
         lengths = tuple(described.metadata.chunk_lengths) or (0,)  # an empty output is one empty chunk
         receipt = _accepted_receipt(facts, described.infer_receipt, worker_public_key)
         output = Output(await self.ingress.fetch(ref, size), lengths, receipt)
-        checks.check_output(facts, output)
+        await asyncio.to_thread(checks.check_output, facts, output)  # up to a million chunks to hash
         return output
 
     async def fetch_bundle(self, facts: TaskFacts, profile: Profile, kind: EvidenceKind) -> Bundle:

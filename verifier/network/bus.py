@@ -19,8 +19,10 @@ from verifier.network.builder import Builder
 from verifier.network.candidacy import Announcement
 from verifier.network.chain import Chain
 from verifier.network.convert import to_message
-from verifier.network.directory import Builders
+from verifier.network.directory import HEDGE_SECONDS, Builders
 from verifier.network.envelope import CLOCK_SKEW_MS, STREAM, Envelope, Kind, seal, unix_ms
+from verifier.network.errors import AllBuildersFailed
+from verifier.network.hedge import hedge
 from verifier.network.http import describe, public_tls
 from verifier.network.identity import Identity
 from verifier.network.inbox import Inbox
@@ -181,10 +183,11 @@ class Bus:
         server = servers[self._failures % len(servers)]
         # A Builder's word is not enough to trust an authority for a server that the operator named.
         published = sentinel.nats_ca_pem if sentinel and server in sentinel.nats_servers else ""
-        is_plaintext = self._allow_plaintext and server.startswith("nats://") and not self._authority
+        authority = self._authority or _trusting(published)
+        is_plaintext = self._allow_plaintext and server.startswith("nats://") and not authority
         options: dict[str, Any] = {
             "servers": [server],
-            "tls": None if is_plaintext else self._authority or _trusting(published) or public_tls(),
+            "tls": None if is_plaintext else authority or public_tls(),
             "allow_reconnect": False,
             "max_reconnect_attempts": 1,
             "reconnect_time_wait": 0,
@@ -206,8 +209,13 @@ class Bus:
             async with asyncio.timeout(WAIT_SECONDS if self._servers else None):
                 operators = await self._chain.builder_set()
                 # Each failure starts with another Builder, so that one bad sentinel cannot keep us out.
-                prefer = operators[self._failures % len(operators)] if operators else None
-                return await self._builders.first(operators, fetch, prefer=prefer)
+                start = self._failures % max(len(operators), 1)
+                return await hedge(
+                    operators[start:] + operators[:start],
+                    lambda operator: self._builders.call(operator, fetch),
+                    HEDGE_SECONDS,
+                    AllBuildersFailed,
+                )
         except (Unavailable, TimeoutError):
             if self._servers:
                 return None

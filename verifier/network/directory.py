@@ -1,5 +1,6 @@
 """From a Builder's operator address to a client that trusts only its key, and failover among Builders."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from verifier.network.views import Endpoint
 SCHEMES = {"https": "https", "grpcs": "https", "http": "http", "grpc": "http"}
 DESCRIPTOR_SECONDS = 300
 HEDGE_SECONDS = 0.25
+DEMOTION_SECONDS = 60
 MOVED = ("pin", "tls", "connection", "timeout")  # failures that a newer descriptor may explain
 
 T = TypeVar("T")
@@ -56,6 +58,7 @@ class Builders:
         self._timeouts = timeouts or Timeouts()
         self._on_error = on_error
         self._known: dict[str, _Known] = {}
+        self._last_until: dict[str, float] = {}
         self._pools: dict[bytes | None, httpx.AsyncClient] = {}  # by pin
 
     async def __aenter__(self) -> Self:
@@ -77,8 +80,17 @@ class Builders:
         delay: float = HEDGE_SECONDS,
     ) -> T:
         """The first result of an operation that fetches and checks. Raises AllBuildersFailed."""
-        order = sorted(operators, key=lambda operator: operator != prefer)
-        return await hedge(order, lambda operator: self.call(operator, operation), delay, AllBuildersFailed)
+
+        async def attempt(operator: str) -> tuple[str, T]:
+            return operator, await self.call(operator, operation)
+
+        now = time.monotonic()
+        order = sorted(operators, key=lambda name: (now < self._last_until.get(name, 0), name != prefer))
+        winner, result = await hedge(order, attempt, delay, AllBuildersFailed)
+        # Those that it overtook go last for a while, so that an outage is not paid for on every call.
+        self._last_until |= dict.fromkeys(order[: order.index(winner)], now + DEMOTION_SECONDS)
+        self._last_until.pop(winner, None)
+        return result
 
     async def each(self, operators: Sequence[str], operation: Operation[T]) -> dict[str, T | VerifierError]:
         """The operation on all Builders at once: each one's result or failure."""
@@ -113,8 +125,9 @@ class Builders:
         if known and time.monotonic() < known.fresh_until:
             return known.builder
         try:
-            endpoints = await self._chain.builder_endpoints(operator)
-        except Unavailable:
+            async with asyncio.timeout(1 if known else None):
+                endpoints = await self._chain.builder_endpoints(operator)
+        except (Unavailable, TimeoutError):
             if not known:
                 raise
             endpoints = (known.endpoint,)

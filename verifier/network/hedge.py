@@ -49,6 +49,7 @@ async def together(*steps: Coroutine[Any, Any, T]) -> list[T]:
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
-    for task in tasks:
-        task.cancel()
+    """Again and again, since anyio can swallow a cancellation that comes just as a connection opens."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=0.05)
     await asyncio.gather(*tasks, return_exceptions=True)

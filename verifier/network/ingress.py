@@ -1,6 +1,7 @@
 """The six calls of one Builder's IngressAPI: signed, retried briefly, and bounded in time and size."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -182,7 +183,7 @@ class Ingress:
             _expect(response.accepted, "it did not accept the bundle")
             return from_message(response.evidence_bundle_confirmation, StorageConfirmation)
 
-        with _withholding(receipt.salt):
+        with _withholding_salt():
             return await self._call(attempt)
 
     async def submit_commit(self, commit: VerifyCommit) -> None:
@@ -216,7 +217,7 @@ class Ingress:
             is_same_payload = not payload_hash or response.result_payload_hash in ("", payload_hash.hex())
             _expect(is_ours and is_same_payload, "it acknowledges another reveal")
 
-        with _withholding(receipt.salt):
+        with _withholding_salt():
             await self._call(attempt, self._timeouts.relay)
 
     async def _sign(self, path: str, body_digest: bytes) -> nexus.TaskDataRequestAuthV1:
@@ -277,12 +278,12 @@ def _classify(error: Exception) -> tuple[str, str, Advice]:
 
 
 @contextmanager
-def _withholding(salt: bytes) -> Iterator[None]:
+def _withholding_salt() -> Iterator[None]:
     """A Builder's error may repeat the request, and errors are logged."""
     try:
         yield
     except BuilderError as error:
-        reason = error.reason.replace(salt.hex(), "<salt>")
+        reason = re.sub(r"[0-9a-fA-F]{16,}|[\w+/]{43}=", "<withheld>", error.reason)
         raise BuilderError(error.builder, error.code, reason, error.advice) from None
 
 

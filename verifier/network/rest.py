@@ -176,7 +176,9 @@ class Gateway:
         try:
             async with (
                 asyncio.timeout(self._timeout),
-                self._client.stream("POST" if post else "GET", url, json=post) as response,
+                self._client.stream(
+                    "POST" if post else "GET", url, json=post, timeout=self._timeout
+                ) as response,
             ):
                 body = await read_body(response, MAX_BLOCK_BYTES if is_block else MAX_ANSWER_BYTES)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:

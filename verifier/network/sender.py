@@ -134,12 +134,15 @@ class Sender:
         self._pending[name] = sent
         return sent
 
-    async def _is_alive(self, sent: Sent) -> bool:
+    async def _outcome(self, sent: Sent) -> TransactionResult | None:
         try:
-            if result := await self._chain.transaction(sent.hash):
-                return not result.code
+            return await self._chain.transaction(sent.hash)
         except Unavailable:
-            pass  # the endpoint may keep no index of transactions
+            return None  # the endpoint may keep no index of transactions
+
+    async def _is_alive(self, sent: Sent) -> bool:
+        if result := await self._outcome(sent):
+            return not result.code
         return (await self._chain.broadcast(sent.encoded)).code in (0, ALREADY_IN_MEMPOOL)
 
     async def _broadcast(self, message: Message, account: Account, deadline: int | None) -> Sent:
@@ -149,8 +152,9 @@ class Sender:
         last = min(last, deadline or last)
         sent = Sent(await self._sign(message, account, gas, fee, last), last, fee)
         result = await self._chain.broadcast(sent.encoded)
-        if result.code != ALREADY_IN_MEMPOOL:
-            _require_success(result)
+        if result.code not in (0, ALREADY_IN_MEMPOOL):
+            # A slower endpoint may have passed it on already. Signing it anew would then run it twice.
+            _require_success(await self._outcome(sent) or result)
         return sent
 
     async def _gas(self, message: Message, account: Account) -> int:
@@ -158,7 +162,7 @@ class Sender:
         try:
             used = await self._chain.simulate(await self._sign(message, account, 0, 0, 0))
         except Unavailable as error:
-            if isinstance(error, TransactionRejected) and "fee" not in str(error):
+            if isinstance(error, TransactionRejected) and not re.search(r"\bfees?\b", str(error)):
                 raise
             return FALLBACK_GAS
         if used > MAX_GAS:

@@ -1,0 +1,138 @@
+"""Keystores, and the commands that take an operator from no key to a declared model."""
+
+import asyncio
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from support.network import model
+from verifier.cli.app import app
+from verifier.errors import BadInput
+from verifier.network import keystore
+from verifier.network.keystore import load_key, save_key
+from verifier.protocol.signatures import SigningKey
+
+# The PBKDF2 example of the Web3 Secret Storage definition.
+FOREIGN = {
+    "Crypto": {
+        "cipher": "aes-128-ctr",
+        "cipherparams": {"iv": "6087dab2f9fdbbfaddc31a909735c1e6"},
+        "ciphertext": "5318b4d5bcd28de64ee5559e671353e16f075ecae9f99c7a79a38af5f869aa46",
+        "kdf": "pbkdf2",
+        "kdfparams": {
+            "c": 262144,
+            "dklen": 32,
+            "prf": "hmac-sha256",
+            "salt": "ae3cd4e7013836a3df6bd7241b12db061dbe2c6785853cce422d148a624ce0bd",
+        },
+        "mac": "517ead924a9d0dc3124507e3393d175ce3ff7c1e96529c6c555ce9e51205e9b2",
+    },
+    "version": 3,
+}
+FOREIGN_KEY = SigningKey(bytes.fromhex("7a28b5ba57c53603b0b07b56bba752f7784bf506fa95edc395f5cf6c7514fe9d"))
+
+
+@pytest.fixture(autouse=True)
+def cheap_keys(monkeypatch, tmp_path):
+    monkeypatch.setattr(keystore, "SCRYPT_COST", 16)
+    monkeypatch.setenv(keystore.PASSWORD_VARIABLE, "word")
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command, stdin=None):
+    return json.loads(CliRunner().invoke(app, f"{command} --json", stdin, catch_exceptions=False).stdout)
+
+
+def test_new_key_is_private_and_never_overwritten(tmp_path):
+    made, path = run("keys new keys/service.json"), tmp_path / "keys/service.json"
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert load_key(path, "word").secret.hex() not in path.read_text() + str(made)
+    for command in ("new", "import"):
+        with pytest.raises(BadInput, match="never overwritten"):
+            run(f"keys {command} keys/service.json", FOREIGN_KEY.secret.hex())
+    assert run("keys show keys/service.json") == made
+
+
+def test_password_comes_from_a_file_a_variable_or_stdin(tmp_path, monkeypatch):
+    made = run("keys new key.json")
+    monkeypatch.setenv(keystore.PASSWORD_VARIABLE, "another")
+    with pytest.raises(BadInput, match="wrong password"):
+        run("keys show key.json")
+    (tmp_path / "password").write_bytes(b"\xef\xbb\xbfword\r\n\r\n")
+    assert run("keys show key.json --password-file password") == made
+    monkeypatch.delenv(keystore.PASSWORD_VARIABLE)
+    assert run("keys show key.json", "word\r\n") == made
+    with pytest.raises(BadInput, match="stdin has ended"):
+        run("keys show key.json")
+    with pytest.raises(BadInput, match="empty"):
+        run("keys new other.json", "\n")
+
+
+def test_keys_are_imported_from_hex_and_from_a_foreign_keystore(tmp_path, monkeypatch):
+    assert (
+        run("keys import a.json", f"0x{FOREIGN_KEY.secret.hex().upper()}\n")["address"] == FOREIGN_KEY.address
+    )
+    for digits in ("12", "00" * 32, "ff" * 32):
+        with pytest.raises(BadInput, match="private key"):
+            run("keys import b.json", digits)
+    (tmp_path / "foreign.json").write_text(json.dumps(FOREIGN), encoding="utf-8-sig")
+    monkeypatch.setenv(keystore.PASSWORD_VARIABLE, "testpassword")
+    assert run("keys import b.json --from foreign.json")["address"] == FOREIGN_KEY.address
+
+
+@pytest.mark.parametrize(
+    ("document", "reason"),
+    [
+        ("[" * 50_000, "not a version 3"),
+        ({"version": 4, "crypto": {}}, "not a version 3"),
+        ({"version": 3, "crypto": []}, "damaged"),
+        ({"version": 3, "crypto": {"kdf": "scrypt", "kdfparams": {"n": 2**40, "r": 8, "p": 1}}}, "more work"),
+    ],
+    ids=["nested", "version", "damaged", "costly"],
+)
+def test_bad_keystore_names_its_cause(tmp_path, document, reason):
+    (tmp_path / "key.json").write_text(document if isinstance(document, str) else json.dumps(document))
+    with pytest.raises(BadInput, match=reason):
+        load_key(tmp_path / "key.json", "word")
+
+
+@pytest.mark.anyio
+async def test_operator_registers_and_declares_without_the_service_key(node, tmp_path):
+    async def operate(command, stdin=None):
+        """The command runs in a thread, while this loop makes a block for each transaction."""
+        options = f"--key operator.json --chain {net.chain_urls[0]}"
+        done = asyncio.ensure_future(asyncio.to_thread(run, f"operator {command} {options}", stdin))
+        while not (await asyncio.wait([done], timeout=0.01))[0]:
+            if net.chain._mempool:
+                net.step()
+        return done.result()
+
+    net, operator, model_id = node.net, SigningKey(), model().profile.model_id
+    save_key(tmp_path / "operator.json", operator, "word")
+    service = run("keys new service.json")
+    for name, address in (("proof", operator.address), ("theirs", FOREIGN_KEY.address)):
+        run(f"keys prove service.json --operator {address} --chain-id {net.chain_id} --out {name}")
+    (tmp_path / "service.json").unlink()
+    net.fund(operator.address, 5_000_000)
+
+    register = "register --proof proof --amount"
+    for command, stdin, reason in (
+        (f"{register} 1000000", "n\n", "not confirmed"),
+        (f"{register} 1000000", None, "not confirmed"),
+        (f"{register} 5", "y\n", "at least 1,000,000"),
+        (f"{register} 9000000", "y\n", "holds 5,000,000"),
+        ("register --proof theirs --amount 1000000", "y\n", "the proof is for"),
+        (f"declare {model_id.hex()}", "y\n", "no bond"),
+    ):
+        with pytest.raises(BadInput, match=reason):
+            await operate(command, stdin)
+    assert (await node.chain.account(operator.address)).sequence == 0
+
+    assert (await operate(f"{register} 1000000", "Y\n"))["service_address"] == service["address"]
+    assert (await node.chain.service_key(operator.address)).service_pubkey.hex() == service["public_key"]
+    await operate("top-up --amount 7 --yes")
+    assert (await node.chain.bond(operator.address)).active_bond == 1_000_007
+    await operate(f"declare {model_id.hex()} --yes")
+    able = await node.chain.model_capability(operator.address, model_id)
+    assert (able.verification_capability, able.inference_capability) == (True, False)
