@@ -98,8 +98,9 @@ def _facts(dossier: Dossier) -> dict[str, object]:
     model = dossier.model
     facts = {
         "Task": dossier.task_id.hex(),
-        "Chain": dossier.chain_id,
-        "Round": dossier.verify_round,
+        "Chain": f"{dossier.chain_id}, round {dossier.verify_round}"
+        if dossier.verify_round
+        else dossier.chain_id,
         "Model": model and f"{model.repo_id} at {model.revision[:12]}",
         "Tokens": None if dossier.tokens is None else f"{dossier.tokens:,}",
         "Worker": dossier.worker_address,

@@ -37,7 +37,9 @@ def _output(evidence: Evidence) -> None:
     check_output(evidence.receipt.task, evidence.task.output)
 
 
-@FROM_TASK.add("task_tokens", "The token ids open the Worker's token commitment, and are the ones scored")
+@FROM_TASK.add(
+    "task_tokens", "The token ids open the Worker's token commitment, and match any values at hand"
+)
 def _tokens(evidence: Evidence) -> str:
     tokens = evidence.tokens
     if evidence.stored is not None:

@@ -24,7 +24,7 @@ def _show(dossier: "Dossier") -> None:
 
     width = max(len(check.id) for check in dossier.checks)
     for check in dossier.checks:
-        words = ": ".join(filter(None, (check.claim if check.status != "SKIPPED" else "", check.detail)))
+        words = ": ".join(filter(None, (check.claim if check.status == "PASS" else "", check.detail)))
         status = typer.style(f"{check.status:11}", fg=_COLOURS.get(check.status))
         typer.echo(f"{status}  {check.id:{width}}  {printable(words)}")
         if check.by_hand:
@@ -104,7 +104,7 @@ def audit(
     )
     emit(dossier.model_dump(mode="json")) if as_json else _show(dossier)
     if dossier.text and dossier.text.output_ids and not dossier.text.output_tokens:
-        note("No tokenizer is at hand, so tokens appear as ids. Add --profile or --model.")
+        note("No tokenizer is at hand, so tokens appear as ids. Name it with --profile and --model.")
     if out:
         note(f"Wrote {' and '.join(map(str, write_dossier(dossier, out)))}.")
     raise typer.Exit(0 if dossier.ok else 1)
