@@ -107,8 +107,7 @@ class Router:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._keepers = [
-            asyncio.run_coroutine_threadsafe(self._keep(*numbered), self._loop)
-            for numbered in enumerate(actors)
+            asyncio.run_coroutine_threadsafe(self._keep(*pair), self._loop) for pair in enumerate(actors)
         ]
         info = asyncio.run_coroutine_threadsafe(self._agree(), self._loop).result()
         self.info = replace(info, batch_tokens=count * info.batch_tokens)
@@ -117,6 +116,8 @@ class Router:
         return asyncio.run_coroutine_threadsafe(self._score(request), self._loop)
 
     def status(self) -> Status:
+        if ended := next((keeper for keeper in self._keepers if keeper.done()), None):
+            return Status((), f"Ray failed: {ended.exception()!r}", self._restarts)
         loads = tuple(member.load for member in self._members())
         is_hopeless = not loads and all(
             isinstance(state, VerifierError) or (state and state.info.stack != self._stack)
