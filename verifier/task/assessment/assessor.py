@@ -109,13 +109,15 @@ class Assessor:
         claim, bounds = examined.claim, bounds or self.bounds
         # A grammar changes both the draws and, in vLLM, the logprobs, and we cannot follow it.
         may_reject = bool(bounds.fit) and not claim.is_constrained
-        findings, evidence = list(examined.findings), {}
+        findings = list(examined.findings)
+        evidence: dict[str, object] = {}
         if claim.sampling and scores and scores.draws:
             claimed, first = examined.scored_values(scores)
             drawn = Drawn(claim.sampling, scores, scores.draws, claimed, bounds, first)
             findings += (tested := sampling_findings(drawn, may_reject=may_reject))
             if not is_greedy(claim.sampling) and not claim.is_constrained:
                 evidence = {f"{f.id}_evidence": f.statistic for f in tested if f.id != "excluded"}
+                evidence["draw"] = None if claim.seed is None else claim.digest(with_answer=True)[:4].hex()
         else:
             absent = "no token was scored" if claim.sampling else "the sampling settings are not stated"
             findings.append(_unchecked("sampling", absent))

@@ -1,5 +1,6 @@
 """What a provider says happened, in the terms that Tasks and transcripts share."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -35,6 +36,7 @@ class Claim:
     parsed: tuple[str, ...] = ()  # what a server took out of the text: reasoning, and tool calls' strings
     values: Values | None = None
     sampling: Sampling | None = None
+    seed: int | None = None
     finish_reason: FinishReason | None = None
     max_tokens: int | None = None
     stop_token_ids: tuple[int, ...] = ()
@@ -43,6 +45,12 @@ class Claim:
     is_constrained: bool = False  # by a grammar or a bias that `sampling` does not describe
     may_be_tempered: bool = False  # the logprobs may be those after temperature, as SGLang reports them
     committed: bool = False
+
+    def digest(self, *, with_answer: bool) -> bytes:
+        """Tells one request, or one request and its answer, from another."""
+        settings = repr((self.sampling, self.seed, len(self.prompt))).encode()
+        answer = self.generated.tobytes() if with_answer else b""
+        return hashlib.sha256(settings + self.prompt.tobytes() + answer).digest()
 
     @classmethod
     def of_task(
@@ -62,6 +70,7 @@ class Claim:
             text=None if output is None else output.decode(errors="replace"),
             values=values,
             sampling=sampling_of(decoding),
+            seed=decoding.seed,
             finish_reason=tokens.finish_reason,
             max_tokens=tokens.params.max_output_tokens,
             stop_token_ids=decoding.stop_token_ids,

@@ -18,6 +18,7 @@ from verifier.task.assessment.record import Assessment, Decision
 REVIEW_EVIDENCE, REJECT_EVIDENCE = math.log(50), math.log(200)
 MAX_TASK_EVIDENCE = REJECT_EVIDENCE  # at half the stake, so that one Task never convicts
 HONEST_REJECTION_RATE = 2 * MAX_REJECTION_RATE
+RECENT_DRAWS = 128
 NO_STAKE = -1000.0  # stands for ln 0, which JSON cannot hold
 
 
@@ -37,6 +38,7 @@ class WorkerRecord(Record):
     sampling_evidence: FiniteFloat = NO_STAKE  # nats, that its sampled tokens are not the model's
     variety_evidence: FiniteFloat = NO_STAKE  # nats, that it samples colder than ordered; never rejects
     rejection_evidence: FiniteFloat = NO_STAKE  # nats, that its Tasks are rejected too often for chance
+    recent_draws: tuple[str, ...] = ()  # a seed gives the same answer again, which is no new evidence
     convicted: bool = False  # a test once reached its bound; later good conduct does not undo that
 
     @property
@@ -59,7 +61,9 @@ class WorkerRecord(Record):
         odds = 0.5 / (HONEST_REJECTION_RATE if decision == Decision.REJECTED else 1 - HONEST_REJECTION_RATE)
         rejections = _bet(self.rejection_evidence, self.tasks + 1, math.log(odds))
         sampled, sampling, variety = self.sampled, self.sampling_evidence, self.variety_evidence
-        if assessment.sampling_evidence is not None:
+        recent = self.recent_draws
+        if assessment.sampling_evidence is not None and assessment.draw not in recent:
+            recent = (*recent, assessment.draw)[-RECENT_DRAWS:] if assessment.draw else recent
             sampled += 1
             sampling = _bet(sampling, sampled, assessment.sampling_evidence)
             variety = _bet(variety, sampled, assessment.variety_evidence or 0.0)
@@ -70,5 +74,6 @@ class WorkerRecord(Record):
             sampling_evidence=sampling,
             variety_evidence=variety,
             rejection_evidence=rejections,
+            recent_draws=recent,
             convicted=self.convicted or decisive >= REJECT_EVIDENCE,
         )

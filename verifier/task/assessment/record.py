@@ -100,6 +100,7 @@ class Assessment(Record):
     # A sampled Task's log e-values, for the Worker's record.
     sampling_evidence: FiniteFloat | None = None
     variety_evidence: FiniteFloat | None = None
+    draw: str | None = None  # a short digest of the seeded request and its answer
 
     @classmethod
     def of(cls, findings: Iterable[Finding], **rest: Any) -> Self:

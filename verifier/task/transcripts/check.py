@@ -1,6 +1,5 @@
 """Judge a stream of transcripts with no chain: each line, then the rates and each Worker's record."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -27,13 +26,13 @@ class _Recent:
     """A set that forgets its older half when it is full."""
 
     def __init__(self) -> None:
-        self._older: set[bytes] = set()
-        self._newer: set[bytes] = set()
+        self._older: set[int] = set()
+        self._newer: set[int] = set()
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: int) -> bool:
         return key in self._newer or key in self._older
 
-    def add(self, key: bytes) -> None:
+    def add(self, key: int) -> None:
         if len(self._newer) >= REMEMBERED:
             self._older, self._newer = self._newer, set()
         self._newer.add(key)
@@ -52,15 +51,12 @@ class Pools:
             self.unpooled += 1
             return
         claim, draws = scored.examined.claim, scored.scores and scored.scores.draws
-        asked = repr((worker, claim.sampling, len(claim.prompt))).encode() + claim.prompt.tobytes()
-        request, answer = (
-            hashlib.sha256(data).digest()[:12] for data in (asked, asked + claim.generated.tobytes())
-        )
+        request, answer = (hash((worker, claim.digest(with_answer=whole))) for whole in (False, True))
         if answer in self._answers:
             self.repeated += 1
             return
         self._answers.add(answer)
-        # Honest answers to an easy request repeat. Counting each distinct one once would favour the
+        # Honest answers to an easy request recur. Counting each distinct one once would favour the
         # rare ones and convict an honest Worker, so only the first answer is evidence about sampling.
         if request in self._easy_requests:
             assessment = assessment.replace(sampling_evidence=None)

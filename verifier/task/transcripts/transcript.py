@@ -118,6 +118,7 @@ class Transcript(Lenient):
             from_server=True,
             values=self.values(top_k),
             sampling=self.sampling.for_engine(),
+            seed=self.sampling.seed,
             finish_reason=self.ending(eos_token_ids),
             max_tokens=self.sampling.max_tokens,
             stop_token_ids=tuple(self.sampling.stop_token_ids),
