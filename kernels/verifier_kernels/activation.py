@@ -32,4 +32,4 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantise(codes: Tensor, scales: Tensor) -> Tensor:
-    return (codes.float().unflatten(1, (-1, GROUP)) * scales.t()[..., None]).flatten(1)
+    return (codes.float().view(len(codes), -1, GROUP) * scales.t()[..., None]).flatten(1)

@@ -11,7 +11,8 @@ ROWS = 16
     do_not_specialize=["rows", "lse_stride", "other_lse_stride"], do_not_specialize_on_alignment=["lse"]
 )
 def _merge(
-    out, lse, other, other_lse, joined_lse, rows, lse_stride, other_lse_stride, other_row_stride, other_head_stride,
+    out, lse, other, other_lse, joined_lse,
+    rows, lse_stride, other_lse_stride, other_row_stride, other_head_stride,
     HEADS: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)

@@ -140,7 +140,7 @@ def convolve(
         joined = torch.cat([before[index], x[first:last]]).float()
         for tap, factors in enumerate(weight):
             total[first:last] += joined[tap : tap + last - first] * factors
-    heads = total.div_(_inverse_sigmoid(total)).unflatten(1, (-1, size))
+    heads = total.div_(_inverse_sigmoid(total)).view(len(x), -1, size)
     if unit:
         heads *= (heads * heads).sum(2, keepdim=True).add_(1e-6).rsqrt_()
     return heads.to(x.dtype)

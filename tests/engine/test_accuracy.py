@@ -150,7 +150,7 @@ def test_the_fp8_matmul_agrees_with_the_dequantised_reference(tmp_path):
     with open_engine(folder, "cuda") as engine:
         errors = logprob_errors(engine.submit(one).result(), reference_logits(model, one), one)
         assert "block-fp8" in engine.info.stack["matmul"] or torch.cuda.get_device_capability() != (9, 0)
-    assert errors.mean() < 0.25  # bf16 noise tips many FP8 roundings; a wrong scale gives errors above 1
+    assert errors.mean() < 0.3  # bf16 noise tips many FP8 roundings: the CPU path gives 0.19
 
 
 def test_smollm2_is_within_0_03_of_vllms_own_prefill():

@@ -10,7 +10,18 @@ import pytest
 import torch
 
 from support.checkpoints import quantise_blocks, save_tiny
-from support.engines import DEVICES, RAW, WIDE_HYBRID, admit, assert_same_bits, finish, ids, request, score
+from support.engines import (
+    DEVICES,
+    RAW,
+    WIDE_HYBRID,
+    admit,
+    assert_same_bits,
+    finish,
+    ids,
+    open_engine,
+    request,
+    score,
+)
 from verifier.engine import linear
 from verifier.engine.interface import EngineConfig, Request, Sampling
 from verifier.engine.loading import load_runner
@@ -132,3 +143,11 @@ def test_a_library_whose_rows_depend_on_the_batch_is_given_fixed_slabs(monkeypat
     x = torch.rand(320, 40, device=device)
     assert layer.methods == {"erratic+slabs"}
     assert torch.equal(layer(Activation(x[16:80])), layer(Activation(x))[16:80])
+
+
+@pytest.mark.gpu
+def test_graphs_pass_their_trial(tmp_path):
+    folder = quantise_blocks(save_tiny(tmp_path, "qwen3_5", dtype="bfloat16", **WIDE_HYBRID))
+    with open_engine(folder, "cuda") as engine:
+        assert engine.runner.graphs.sizes == list(range(64, 513, 64))
+        assert "slabs" not in engine.info.stack["matmul"]

@@ -166,6 +166,16 @@ def test_a_repeated_task_reuses_its_prompt_but_recomputes_the_scored_rows(runner
     assert_same_bits(futures[2].result(), futures[0].result())
 
 
+def test_the_cache_rests_while_nothing_repeats_and_wakes_when_something_does(runner, monkeypatch):
+    monkeypatch.setattr("verifier.engine.prefix.PATIENCE", 1)
+    score(runner, request(600, 2))
+    size, turn = runner.cache.size, request(600, 2, seed=1)
+    score(runner, turn, cold=False)
+    assert runner.cache.size == size
+    score(runner, turn, cold=False)
+    assert runner.cache.size == 2 * size
+
+
 def test_the_same_block_after_another_past_is_not_reused(runner):
     tail = ids(700)
     first, second = (Request(np.concatenate([ids(64, seed), tail]), ids(9), 5) for seed in range(2))

@@ -33,14 +33,16 @@ def test_fp8_hybrid_on_the_kernels_agrees_with_the_cpu_path(interpreted, tmp_pat
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     settings = WIDE_HYBRID | layers | {"max_position_embeddings": 128}
     folder = quantise_blocks(save_tiny(tmp_path, "qwen3_5", dtype="bfloat16", **settings))
-    requests = [request(2, 2), request(55, 16, sampling=Sampling(0.7, 3))]
-    stack, actual = interpreted(kernels.score_on_kernels, folder, requests, 64, 128)
+    probed = request(55, 16, probe_ids=ids(16 * 50).reshape(16, 50), sampling=Sampling(0.7, 3))
+    stack, [_, ours] = interpreted(kernels.score_on_kernels, folder, [request(2, 2), probed], 64, 128)
     assert "block-fp8" in stack["matmul"] and stack["attention"] == "flash+cudnn"
-    expected = score(load_runner(EngineConfig(folder, "cpu")), *requests)
-    for ours, theirs in zip(actual, expected, strict=True):
-        # A bf16 rounding that falls the other way moves an FP8 code by 6%. Logits have a deviation of 2.
-        assert np.abs(ours.logprob - theirs.logprob).mean() < 0.15
-    assert np.abs(actual[1].draws.mass_above - expected[1].draws.mass_above).mean() < 0.03
+    [twins], [exact] = (
+        score(load_runner(EngineConfig(folder, "cpu", dtype)), probed) for dtype in (None, "float32")
+    )
+    # bf16 noise tips FP8 roundings, so the yardstick is how far it moves the twins from float32.
+    noise, error = (np.abs(scores.probe_logprob - exact.probe_logprob).mean() for scores in (twins, ours))
+    assert error < 1.5 * noise < 0.3
+    assert np.abs(ours.draws.mass_above - exact.draws.mass_above).mean() < 0.03
 
 
 def test_tiled_attention_is_right_and_keeps_its_bits_however_it_is_cut(interpreted, tmp_path):
@@ -64,9 +66,25 @@ def test_tiled_attention_is_right_and_keeps_its_bits_however_it_is_cut(interpret
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
 def test_a_graph_gives_the_same_bits_as_launching(interpreted, tmp_path, family):
-    folder = save_tiny(tmp_path, family, dtype="bfloat16")
+    layers = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    }
+    folder = save_tiny(
+        tmp_path, family, dtype="bfloat16", num_hidden_layers=2, **layers if family == "qwen3_5" else {}
+    )
     requests = [request(2, 3), replace(request(60, 11), top_k=9)]
     launched, replayed, replays = interpreted(kernels.score_with_and_without_graphs, folder, requests)
     assert replays == [192]
     for ours, theirs in zip(replayed, launched, strict=True):
         assert_same_bits(ours, theirs)
+
+
+def test_graphs_that_change_the_result_are_not_used(interpreted, tmp_path):
+    folder = save_tiny(tmp_path, dtype="bfloat16")
+    [launched], [again], replays = interpreted(
+        kernels.score_with_and_without_graphs, folder, [request(5, 9)], True
+    )
+    assert replays == []
+    assert_same_bits(again, launched)

@@ -183,16 +183,22 @@ def score_in_tiles(folder, tile, runs):
     return scores, len(CUDNN_PLANS) - planned
 
 
-def score_with_and_without_graphs(folder, requests):
-    """A replay reruns the pass with the host's layout as captured, and only the device's arrays new."""
+def score_with_and_without_graphs(folder, requests, stale=False):
+    """A replay reruns the pass with the host's layout as captured, and only the device's arrays new.
+
+    A stale graph ignores those too.
+    """
     kernels, replays = fused(), []
     runner = cuda_runner(
-        folder, kernels._replace(add_norm=TWINS.add_norm, rank_logits=TWINS.rank_logits), 1 << 20
+        folder,
+        TWINS._replace(row_multiple=64, convolve=kernels.convolve, delta_rule=kernels.delta_rule),
+        1 << 20,
     )
     decoder = runner.decoder
 
     def record(_, inputs):
         rows = len(inputs.tokens)
+        inputs = inputs._replace(tokens=inputs.tokens.clone()) if stale else inputs
         outputs = torch.empty(rows, decoder.shape.hidden, dtype=decoder.dtype), decoder.new_history(rows)
 
         def replay():
@@ -204,7 +210,8 @@ def score_with_and_without_graphs(folder, requests):
 
     launched = score(runner, *requests)
     Graphs._record = record
-    runner._graphs.capture()
+    runner.graphs.capture()
+    replays.clear()
     return launched, score(runner, *requests), replays
 
 

@@ -123,21 +123,21 @@ class _Session:
                 report.multi_turn = self._row(name)
             else:
                 report.rows.append(self._row(name))
-        self._announce("Timing the matmul floor and the smaller costs")
+        if largest:
+            self._announce("Timing the largest Task")
+            report.largest = self._largest()
+        self._announce("Timing the smaller costs and the matmul floor")
+        report.small_task_ms = 1e3 * median(self._small_task() for _ in range(5 * self._repeats))
+        report.host_us_per_token = 1e6 * self._host_seconds()
+        self._verifier.close()  # OpenMP slows down while two threads each keep a pool of workers
         if isinstance(runner, PackedRunner):
             floor = Floor(runner.decoder, info.batch_tokens, self._repeats)
             for row in report.rows:
                 row.floor = floor.rate(self.tokens.round(row.workload))
-        report.small_task_ms = 1e3 * median(self._small_task() for _ in range(5 * self._repeats))
-        report.host_us_per_token = 1e6 * self._host_seconds()
         if chat := next((row for row in report.rows if row.workload == "chat"), None):
-            added = assessment_seconds(
-                self.tokens, info, self._device, DTYPES[info.stack["dtype"]], self._top_k
-            )
+            dtype = DTYPES[info.stack["dtype"]]
+            added = assessment_seconds(self.tokens, info, self._device, dtype, self._top_k)
             report.assessment_share = added * chat.ours / 2  # half of chat's tokens are generated
-        if largest:
-            self._announce("Timing the largest Task")
-            report.largest = self._largest()
         return report
 
     def _verify(self, verifier: Verifier, sequences: list[Sequence]) -> float:

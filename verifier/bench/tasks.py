@@ -39,7 +39,7 @@ def stand_in_profile(folder: Path, shape: Config) -> ModelProfile:
 def made_up_scores(output: Ids, top_k: int, vocab_size: int) -> Scores:
     """Legal values with each emitted token on top. What they say does not change the time they take."""
     top_ids = ((output[:, None] + np.arange(top_k)) % vocab_size).astype(np.uint32)
-    top = -np.random.default_rng(0).uniform(0.5, 1, top_ids.shape).cumsum(1).astype(np.float32)
+    top = -np.random.default_rng(0).uniform(0.5, 1, (len(output), top_k)).cumsum(1).astype(np.float32)
     return Scores(top[:, 0], np.ones(len(output), np.uint32), top_ids, top)
 
 

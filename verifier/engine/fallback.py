@@ -81,7 +81,7 @@ def load_model(folder: Path, config: Config, device: torch.device, dtype: torch.
     tensors = {name: shard.get_tensor(name).clone() for name, shard in open_shards(folder).items()}
     try:
         settings = transformers_config(config)
-        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
         if model_class.config_class is not type(settings):
             settings = settings.get_text_config()
         model, report = model_class.from_pretrained(

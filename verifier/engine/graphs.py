@@ -1,5 +1,6 @@
 """CUDA graphs for small batches, whose launches would take longer than their work."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from verifier.engine.batch import Batch, Inputs, Segment, round_up
 from verifier.engine.decoder import Decoder
 from verifier.engine.device import stage, unstage
 from verifier_kernels.twins import BLOCK
+
+log = logging.getLogger(__name__)
 
 MOST_ROWS = 512
 SEGMENTS = 8
@@ -34,6 +37,24 @@ class Graphs:
         self._captured: dict[int, Captured] = {}
 
     def capture(self) -> None:
+        """Graphs only save time, so they are given up if they fail or if they change a bit."""
+        try:
+            self._capture_all()
+            self._compare_with_launching()
+        except RuntimeError as error:
+            log.warning("Small batches will be slower, because CUDA graphs failed their trial: %s", error)
+            self._captured.clear()
+
+    def _compare_with_launching(self) -> None:
+        decoder = self._decoder
+        tokens = (np.arange(BLOCK + 1) % decoder.shape.vocab_size).astype(np.uint32)
+        segments = [Segment(tokens[-3:], 0, range(3)), Segment(tokens, 0, range(len(tokens)))]
+        if replayed := self.replay(segments):
+            launched, _ = decoder.forward(decoder.lay_out(segments).to(decoder.device))
+            if not torch.equal(replayed[0][: BLOCK + 4], launched[: BLOCK + 4]):
+                raise RuntimeError("a replay's result differs from a launch's")
+
+    def _capture_all(self) -> None:
         device = self._decoder.device
         largest = min(MOST_ROWS, self._decoder.shape.context_length // BLOCK * BLOCK)
         for rows in range(largest, 0, -BLOCK):  # the largest first, so that the rest fit in its memory
@@ -41,6 +62,10 @@ class Graphs:
             buffer = stage(batch.arrays, pinned=False).to(device)
             graph, hidden, kv = self._record(batch.inputs(unstage(buffer, batch.arrays)))
             self._captured[rows] = Captured(graph, buffer, hidden, kv)
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted(self._captured)
 
     def replay(self, segments: list[Segment]) -> tuple[Tensor, Tensor, list[slice]] | None:
         """The pass's results, valid until the next replay; or nothing, if no graph fits."""

@@ -12,8 +12,9 @@ from torch.nn.functional import linear, pad
 from verifier_kernels.activation import FP8, GROUP, Activation, Form, dequantise, quantise
 
 SLAB = 256  # rows a call, where a library's result depends on the row count
-TRIAL_ROWS = (48, 64, 192, 512)  # compared with the same rows among 1,024
-TRIAL_COLUMNS = 8192
+# Row counts that are compared with the same rows among 1,024.
+TRIAL_ROWS = {"cpu": (16, 48, 64, 208, 512), "cuda": (64, 128, 192, 512)}
+CPU_TRIAL_WEIGHTS = 1 << 20
 
 Multiply = Callable[[Tensor], Tensor]
 
@@ -112,15 +113,17 @@ def _multiplier(weight: Tensor, bias: Tensor | None) -> tuple[Multiply, str]:
 def rows_are_independent(outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Try this machine's library: some share a small matmul's sums among threads, which changes the bits."""
     generator = torch.Generator(device).manual_seed(0)
-    if device.type == "cpu":  # wide matrices are slow to try, and are never the ones that are split
-        outputs = min(outputs, max(64, TRIAL_COLUMNS * 128 // inputs))
+    if device.type == "cpu":  # wide matrices are slow to try, and the narrow ones are those that get split
+        outputs = min(outputs, max(64, CPU_TRIAL_WEIGHTS // inputs))
     x, weight = (
-        torch.rand(rows, inputs, generator=generator, device=device).sub_(0.5).to(dtype)
-        for rows in (1024, outputs)
+        torch.randn(rows, inputs, generator=generator, device=device, dtype=dtype) for rows in (1024, outputs)
     )
     multiply, _ = _multiplier(weight, None)
     whole = multiply(x)
-    return all(torch.equal(multiply(x[5 : 5 + rows].clone()), whole[5 : 5 + rows]) for rows in TRIAL_ROWS)
+    return all(
+        torch.equal(multiply(x[5 : 5 + rows].clone()), whole[5 : 5 + rows])
+        for rows in TRIAL_ROWS[device.type]
+    )
 
 
 def _runs_in_fp8(matrix: Matrix) -> bool:

@@ -10,9 +10,10 @@ from verifier.engine.job import Chunk, Job
 from verifier_kernels.twins import BLOCK
 
 # A recurrent state is as large as thousands of tokens' keys and values, and costs a cut. It is saved only
-# past this position, and only this far from the last one.
-FIRST_STATE = 512
+# from this position, and only this far from the last one.
+FIRST_STATE = 576
 LEAST_GAIN = 256
+PATIENCE = 32  # after this many sequences in a row that repeat nothing, nothing is saved until one does
 REMEMBERED_BLOCKS = 1 << 17  # digests, to notice where sequences part ways
 
 
@@ -28,11 +29,20 @@ class PrefixCache:
         self._states: dict[bytes, Recurrence] = {}
         self._by_age: OrderedDict[tuple[bytes, bool], int] = OrderedDict()  # (key, is a state): bytes
         self._visits: OrderedDict[bytes, int] = OrderedDict()
+        self._least_blocks = FIRST_STATE // BLOCK if self.needs_states else 1
+        self._strangers = 0
+
+    @property
+    def saving(self) -> bool:
+        return self._strangers <= PATIENCE
 
     def notice(self, job: Job) -> None:
-        if not self.needs_states:
+        """Count a new job's blocks, which costs the device nothing."""
+        keys = job.keys[: self.reach // BLOCK]
+        if len(keys) < self._least_blocks:
             return
-        for key in reversed(job.keys[: self.reach // BLOCK]):
+        self._strangers = 0 if keys[self._least_blocks - 1] in self._visits else self._strangers + 1
+        for key in reversed(keys):
             self._visits[key] = self._visits.pop(key, 0) + 1
         while len(self._visits) > REMEMBERED_BLOCKS:
             self._visits.popitem(last=False)
@@ -49,9 +59,9 @@ class PrefixCache:
 
     def next_cut(self, job: Job, start: int, stop: int) -> int | None:
         """The first position worth a recurrent state: where the job ends, or parts from other sequences."""
-        if not self.needs_states:
+        if not (self.needs_states and self.saving):
             return None
-        first = max(start + LEAST_GAIN, FIRST_STATE + BLOCK) // BLOCK
+        first = max(start + LEAST_GAIN, FIRST_STATE) // BLOCK
         for blocks in range(first, min(stop, self.reach) // BLOCK + 1):
             here, following = ([self._visits.get(key, 0) for key in job.keys[blocks - 1 : blocks + 1]] + [0])[
                 :2
@@ -63,7 +73,7 @@ class PrefixCache:
 
     def will_serve(self, job: Job, start: int, other: Chunk) -> bool:
         """Would the job resume well past `start` if it waited for the other chunk?"""
-        if self.needs_states and not other.save_state:
+        if not (other.save_state if self.needs_states else self.saving):
             return False
         position = other.stop if self.needs_states else start + LEAST_GAIN
         useful = start + LEAST_GAIN <= position <= min(job.first_scored, other.stop, self.reach)
@@ -80,7 +90,7 @@ class PrefixCache:
 
     def store(self, chunk: Chunk, kv: Tensor, recurrence: Recurrence | None) -> None:
         """kv: [layers, 2, the chunk's rows, kv heads, size]."""
-        if self.needs_states and len(chunk.job.tokens) < FIRST_STATE + BLOCK:
+        if not self.saving or len(chunk.job.keys) < self._least_blocks:
             return
         keys = chunk.job.keys[: min(chunk.stop, self.reach) // BLOCK]
         if chunk.save_state and recurrence and keys[-1] not in self._states:
@@ -102,7 +112,7 @@ class PrefixCache:
     def clear(self) -> None:
         for table in self._blocks, self._states, self._by_age, self._visits:
             table.clear()
-        self.size = 0
+        self.size = self._strangers = 0
 
     def _admit(self, entry: tuple[bytes, bool], size: int) -> None:
         self._by_age[entry] = size

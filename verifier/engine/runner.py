@@ -10,6 +10,7 @@ from verifier.engine.attention import NO_TILES
 from verifier.engine.batch import Segment
 from verifier.engine.decoder import Decoder
 from verifier.engine.device import software_stack
+from verifier.engine.flash import FlashAttention
 from verifier.engine.graphs import Graphs
 from verifier.engine.head import Reduced, reduce_chunks, slice_rows
 from verifier.engine.job import Chunk, Job
@@ -45,18 +46,21 @@ class PackedRunner:
             "matmul": " ".join(sorted(methods)),
             "attention": decoder.attend.name,
         }
+        if self.device.type == "cpu" and any("slabs" in method for method in methods):
+            self.stack["threads"] = str(torch.get_num_threads())  # this library shares sums among them
         recurrence = decoder.new_recurrence()
         self.cache = PrefixCache(
             cache_bytes, decoder.new_history(BLOCK).nbytes, recurrence.nbytes if recurrence else 0
         )
-        self._graphs = Graphs(decoder)
+        self.graphs = Graphs(decoder)
 
     def warm_up(self, budget: int) -> None:
         if self.device.type == "cpu":  # nothing there compiles
             return
+        if isinstance(self.decoder.attend, FlashAttention):
+            self.graphs.capture()  # first, because a capture empties the allocator's cache
         self.rehearse(budget)
-        if self.decoder.attend.name.startswith("flash"):
-            self._graphs.capture()
+        torch.cuda.synchronize()
 
     def rehearse(self, budget: int) -> None:
         """Run every variant of every kernel, and one full batch so that the allocator holds its memory."""
@@ -71,7 +75,7 @@ class PackedRunner:
     def launch(self, chunks: list[Chunk], budget: int) -> list[list[Reduced]]:
         decoder = self.decoder
         segments = [self._segment(chunk) for chunk in chunks]
-        hidden, kv, rows = self._graphs.replay(segments) or self._forward(segments)
+        hidden, kv, rows = self.graphs.replay(segments) or self._forward(segments)
         step = min(budget, slice_rows(self.vocab_size, self.device))
         reduced = reduce_chunks(decoder.ops, chunks, hidden, decoder.logits, step)
         for chunk, segment, own in zip(chunks, segments, rows, strict=False):
