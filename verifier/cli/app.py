@@ -12,6 +12,7 @@ from verifier.cli import (
     check,
     demo,
     devnet,
+    doctor,
     engines,
     inspect,
     journal,
@@ -43,6 +44,7 @@ app.command("mcp")(mcp.mcp)
 app.command("status")(inspect.status)
 app.command("board")(inspect.board)
 app.command("watch")(inspect.watch)
+app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
 app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")

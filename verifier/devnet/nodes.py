@@ -72,7 +72,7 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
         f"operator = {text(operator.address)}\nstate_dir = {text(folder / 'state')}",
         f"[key]\nkeystore = {text(folder / 'service-key.json')}\npassword_file = {text(folder / 'password')}",
         f"[chain]\nid = {text(net.chain_id)}\nendpoints = {text(net.chain_urls)}",
-        "[bus]\n" + ("allow_plaintext = true" if net.bus else "enabled = false"),
+        f"[bus]\nenabled = {text(bool(net.bus))}",
         f"[metrics]\nport = {port}",
     ]
     for model in models:

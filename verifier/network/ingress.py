@@ -67,6 +67,9 @@ class Ingress:
         self._timeouts = timeouts
         self._range_bytes = MAX_RANGE_BYTES
 
+    async def health(self) -> None:
+        await self._call(lambda: self._channel.get("/healthz", MAX_REPLY_BYTES, self._timeouts.stall))
+
     async def sentinel(self) -> bytes:
         return await self._call(
             lambda: self._channel.get("/v1/nats/sentinel", MAX_REPLY_BYTES, self._timeouts.stall)

@@ -183,7 +183,7 @@ class Admission:
                 f"{exposure} duties and jailings are at stake",
             ),
             ("late", clock.height < window.builder_proposal_close_height, "its window has closed"),
-            ("profile", key not in standing.closed_profiles, "its Profile is frozen or delisted"),
+            ("profile", standing.is_open(key), "its Profile is frozen or delisted"),
             (
                 "context",
                 facts.token_count <= engine.info.context_length,

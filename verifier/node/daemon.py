@@ -107,7 +107,7 @@ class Node:
                 self._background.start(self.admission.consider(announcement))
 
     async def _discover(self) -> None:
-        """Duties that the journal does not know: a direct assignment, or a hand raised from a lost journal."""
+        """Duties that the journal does not know: a direct assignment, or a lost journal's hand."""
         listed = {
             task.task_id for task in await self.services.chain.active_tasks(self.services.identity.operator)
         }

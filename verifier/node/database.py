@@ -53,5 +53,14 @@ def open_for_reading(state_dir: Path) -> sqlite3.Connection:
     raise BadInput(f"there is no journal in {state_dir}; no node has run there yet")
 
 
+def require_owner(meta: dict[str, str], chain_id: str, operator: str) -> None:
+    """A new journal has no owner until its node has reached the chain."""
+    if "retired" in meta:
+        raise BadInput("this journal was exported, and must never run again; import the export instead")
+    for key, value in (("chain_id", chain_id), ("operator", operator)):
+        if meta.get(key, value) != value:
+            raise BadInput(f"the journal is for {key} {meta[key]}, but the settings say {value}")
+
+
 def read_meta(connection: sqlite3.Connection) -> dict[str, str]:
     return dict(connection.execute("SELECT key, value FROM meta").fetchall())

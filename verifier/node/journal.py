@@ -89,15 +89,6 @@ class Journal:
             )
         )
 
-    def require_owner(self, chain_id: str, operator: str) -> None:
-        """A new journal has no owner until its node has reached the chain."""
-        meta = self.meta()
-        if "retired" in meta:
-            raise BadInput(f"the journal in {self.state_dir} was exported, and must never run again")
-        for key, value in (("chain_id", chain_id), ("operator", operator)):
-            if meta.get(key, value) != value:
-                raise BadInput(f"the journal is for {key} {meta[key]}, but the settings say {value}")
-
     def duty(self, task_id: str, verify_round: int) -> DutyRecord | None:
         return next(iter(self._duties(_THIS_DUTY, task_id, verify_round)), None)
 

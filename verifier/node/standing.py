@@ -6,7 +6,7 @@ from verifier.errors import BadInput
 from verifier.network.chain import Chain
 from verifier.network.identity import Identity
 from verifier.network.sender import Sender
-from verifier.network.views import Bond, HubParams, ModelSupport, TaskParams
+from verifier.network.views import Bond, HubParams, ModelSupport, ProfileState, TaskParams
 from verifier.node.models import Key
 from verifier.node.settings import Settings
 from verifier.protocol.signatures import SigningKey
@@ -33,7 +33,7 @@ class Standing:
     fee: int  # a generous figure for one transaction
     key_is_current: bool
     support: dict[bytes, ModelSupport | None]
-    closed_profiles: set[Key]
+    profiles: dict[Key, ProfileState | None]
 
     @property
     def epoch(self) -> int:
@@ -42,6 +42,14 @@ class Standing:
     @property
     def jail_count(self) -> int:
         return self.bond.jail_count if self.bond else 0
+
+    @property
+    def min_stake(self) -> int:
+        return max((state.min_stake for state in self.profiles.values() if state), default=0)
+
+    def is_open(self, key: Key) -> bool:
+        state = self.profiles[key]
+        return state is not None and state.is_open
 
     def epochs_left(self, model_id: bytes) -> int:
         """How long support stays fresh. It has lapsed at 0."""
@@ -77,7 +85,5 @@ async def read_standing(settings: Settings, chain: Chain, identity: Identity, se
             binding and binding.is_active and binding.service_authorization_nonce == identity.nonce
         ),
         support={model_id: await chain.model_support(operator, model_id) for model_id, _ in keys},
-        closed_profiles={
-            key for key in keys if not (state := await chain.profile(*key)) or not state.is_open
-        },
+        profiles={key: await chain.profile(*key) for key in keys},
     )

@@ -16,6 +16,7 @@ from verifier.network.identity import Identity
 from verifier.network.sender import Sender
 from verifier.network.views import Block
 from verifier.node.clock import Clock
+from verifier.node.database import require_owner
 from verifier.node.duty import Services
 from verifier.node.journal import Journal
 from verifier.node.metrics import Metrics
@@ -70,7 +71,7 @@ async def open_services(
     settings: Settings, key: SigningKey, journal: Journal, metrics: Metrics, engines: Engines | None = None
 ) -> AsyncIterator[Services]:
     async with AsyncExitStack() as stack:
-        journal.require_owner(settings.chain.id, settings.operator)
+        require_owner(meta := journal.meta(), settings.chain.id, settings.operator)
         journal_thread = stack.enter_context(ThreadPoolExecutor(1, "journal"))
         chain = await stack.enter_async_context(Chain(settings.chain.endpoints, settings.chain.id))
 
@@ -78,7 +79,6 @@ async def open_services(
             return await chain.latest_block(), await identify(settings, chain, key)
 
         # A first start fails at once, since its settings are the likely cause. Later ones wait out an outage.
-        meta = journal.meta()
         latest, identity = await (persist(reach, "reaching the chain") if "chain_id" in meta else reach())
         await _require_same_chain(chain, latest, meta)
         journal.set_meta(chain_id=settings.chain.id, operator=settings.operator)

@@ -15,7 +15,7 @@ from nacl.exceptions import CryptoError
 
 from verifier.errors import BadInput
 from verifier.files import sync_folder
-from verifier.node.database import JOURNAL_FILE, open_for_reading
+from verifier.node.database import JOURNAL_FILE, open_for_reading, require_owner
 from verifier.node.journal import Journal, lock_state
 
 _MAGIC = b"verifier-journal-export 1\n"
@@ -108,7 +108,7 @@ def import_journal(source: Path, state_dir: Path, password: str, chain_id: str, 
         _unpack(source, password, staging)
         with Journal(staging) as journal:
             journal.set_meta(retired=None)
-            journal.require_owner(chain_id, operator)
+            require_owner(journal.meta(), chain_id, operator)
             count = len(journal.open_duties())
         for name in filter(lambda name: (staging / name).exists(), _FOLDERS):
             shutil.copytree(staging / name, state_dir / name, dirs_exist_ok=True)

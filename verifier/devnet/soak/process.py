@@ -75,12 +75,11 @@ class NodeProcess:
             "-m",
             "verifier.devnet.soak.victim",
         ]
-        arguments = "run", "--device", "cpu", "--config", str(self.folder.config)
         while True:
             with self.log.open("ab") as log:
                 process = self._process = await asyncio.create_subprocess_exec(
                     *command,
-                    *arguments,
+                    self.folder.config,
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,

@@ -1,4 +1,4 @@
-"""`verifier run`, in a process that kills itself at a chosen step. The node's own code has no such hook.
+"""The daemon, in a process that kills itself at a chosen step. The node's own code has no such hook.
 
 A line on stdin, such as "after scored", arms it.
 """
@@ -8,11 +8,15 @@ import signal
 import sys
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from verifier.cli.app import main
+from verifier.network.keystore import load_key, stored_password
+from verifier.node import logs
 from verifier.node.journal import Journal
+from verifier.node.process import run_node, with_signals
 from verifier.node.record import DutyRecord
+from verifier.node.settings import load_settings
 
 _armed: set[str] = set()
 
@@ -50,4 +54,7 @@ def _arm_journal() -> None:
 if __name__ == "__main__":
     _arm_journal()
     threading.Thread(target=_listen, daemon=True).start()
-    main()
+    logs.configure(as_json=True)
+    settings = load_settings(Path(sys.argv[1]), engine={"device": "cpu"})
+    key = load_key(settings.key.keystore, stored_password(settings.key.password_file) or "")
+    with_signals(lambda stop: run_node(settings, key, stop))

@@ -1,0 +1,124 @@
+"""The node's commands, as the processes that an operator runs."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+
+import httpx
+
+from support.node import in_a_loop, rig
+from support.tasks import run_verifier
+from verifier.devnet.chain.state import Conduct
+from verifier.devnet.peers import Script
+
+LONG = {"commit_window_blocks": 4000, "reveal_window_blocks": 4000, "start": False}
+
+
+async def command(r, *arguments):
+    done = await asyncio.to_thread(run_verifier, *arguments, "--config", r.folder.config, "--json")
+    return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@in_a_loop
+async def test_run_serves_its_endpoints_and_drains_a_raised_hand_on_sigterm(tiny_verifier, tmp_path):
+    window = {"open_verify_builder_proposal_window_blocks": 50}
+    async with (
+        rig(tiny_verifier, tmp_path, bus=None, **LONG, **window) as r,
+        httpx.AsyncClient(trust_env=False) as client,
+    ):
+        arguments = "-m", "verifier", "run", "--device", "cpu", "--config", r.folder.config
+        with (
+            (tmp_path / "log").open("wb") as log,
+            subprocess.Popen([sys.executable, *arguments], stderr=log) as node,
+        ):
+            try:
+                while await r.folder.obstacles(client):
+                    assert node.poll() is None, (tmp_path / "log").read_text()
+                    await asyncio.sleep(0.1)
+                assert (await client.get(f"{r.folder.metrics_url}/health")).json() == {"alive": True}
+                assert "verifier_jail_count 0.0" in (await client.get(f"{r.folder.metrics_url}/metrics")).text
+                r.peers[0].script = Script(delay=20)
+                task_id = r.net.submit(r.task())
+                await r.net.blocks()
+                await r.until(lambda: r.address in r.net.chain.round(task_id, 1).hands)
+                node.send_signal(signal.SIGTERM)
+                assert (await r.net.closed(task_id)).conduct(r.address) == Conduct.REVEALED
+                assert await asyncio.to_thread(node.wait, 60) == 0
+            finally:
+                node.kill()
+        assert json.loads((tmp_path / "log").read_text().splitlines()[-1])["event"] == "stopped"
+
+
+@in_a_loop
+async def test_one_duty_by_run_task_then_every_view_of_it(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **LONG, challenge_open_window_blocks=4000) as r:
+        task_id = r.assign().hex()
+        await r.net.blocks()
+        code, (receipt,) = await command(
+            r, "run-task", task_id, "--device", "cpu", "--receipt", tmp_path / "out"
+        )
+        assert (code, receipt["verdict"], receipt["verifier_address"]) == (0, "PASS", r.address)
+        code, (audit,) = await command(
+            r,
+            "audit",
+            tmp_path / "out",
+            "--task",
+            r.settings.state_dir / "tasks" / f"{task_id}-1",
+            "--strict",
+        )
+        assert (code, "FAIL" in {check["status"] for check in audit["checks"]}) == (0, False)
+
+        code, (status,) = await command(r, "status", task_id[:4])
+        assert (code, status["outcome"]) == (0, "revealed")
+        _, (board,) = await command(r, "board")
+        assert (board["duties"][0]["in_cluster"], board["workers"][0]["address"]) == (True, r.worker.address)
+        assert await command(r, "watch", task_id[:4]) == (0, status["steps"])
+        assert await command(r, "watch", "--since", status["steps"][2]["id"], "--for", "0") == (
+            0,
+            status["steps"][3:],
+        )
+        for view in ("status", "board"):
+            assert task_id[:12] in run_verifier(view, "--config", r.folder.config).stdout
+        assert (await command(r, "run-task", "ab" * 32))[0] == 2
+
+
+@in_a_loop
+async def test_watch_tells_timed_out_from_failed(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **LONG | {"start": True}) as r:
+        r.engine.faults = 10**9
+        task_id = r.assign()
+        await r.until(lambda: r.step(task_id) == "selected")
+        assert (await command(r, "watch", task_id.hex(), "--for", "0.2s"))[0] == 3
+        r.net.step(8100)
+        assert (await command(r, "watch", task_id.hex()))[0] == 1
+
+
+@in_a_loop
+async def test_doctor_passes_a_fit_node_and_gives_each_problem_its_fix(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, bus=None, **LONG) as r:
+        code, (report,) = await command(r, "doctor", "--device", "cpu")
+        assert (code, [check["id"] for check in report["checks"] if check["fix"]]) == (0, ["device"])
+
+        r.net.chain.hub.nodes[r.address].jail_count = 2
+        r.net.fund(r.folder.operator.service_key.address, 5 - 10**12)
+        r.net.builders[0].faults.down, r.net.faults.endpoints_down = True, {1}
+        code, (report,) = await command(r, "doctor", "--device", "cpu")
+        problems = {check["id"]: check["status"] for check in report["checks"] if check["fix"]}
+        assert code == 1
+        assert problems == {
+            "chain-2": "WARN",
+            "builders": "WARN",
+            "fees": "FAIL",
+            "jail": "FAIL",
+            "device": "WARN",
+        }
+
+
+def test_help_and_status_import_nothing_heavy():
+    probe = "import sys, verifier.cli.app, verifier.node.views, verifier.node.settings; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", probe], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"torch", "transformers", "numpy", "httpx"} & set(loaded)
