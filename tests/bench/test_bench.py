@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from support.checkpoints import FAMILIES, FP8_SETTINGS
+from support.checkpoints import FAMILIES, FP8_SETTINGS, keep_transformers_off_fla
 from verifier.bench.workloads import MULTI_TURN, NAMES, Tokens, count_tokens
 from verifier.cli.app import app
 from verifier.devnet.tiny import write_tiny_model
@@ -29,6 +29,7 @@ def bench(*arguments):
 
 
 def test_a_shape_reports_every_figure_as_json(monkeypatch):
+    keep_transformers_off_fla()
     monkeypatch.setitem(SHAPES, "tiny", TINY)
     report = json.loads(bench("--shape", "tiny", "--largest", "--json").stdout)
     assert [row["workload"] for row in report["rows"]] == ["chat", "long-prompt", "long-output", "mixed"]

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved in the layouts that real ones are published in."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -46,10 +47,20 @@ FP8_SETTINGS = {
 }
 
 
+def keep_transformers_off_fla():
+    """Transformers 5.17 calls fla's Triton kernels whenever fla is installed, even for CPU tensors."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as module
+
+    for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":
+        setattr(module, name, inspect.unwrap(getattr(module, name)))
+
+
 def tiny_model(family="llama", vocab_size=300, seed=0, **config):
     """A float32 transformers model in which every parameter matters, norms and biases included."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if family == "qwen3_5":
+        keep_transformers_off_fla()
     model_type = "qwen3_5_text" if family == "qwen3_5" else family
     settings = AutoConfig.for_model(model_type, **FAMILIES.get(family, DENSE) | config, vocab_size=vocab_size)
     with torch.random.fork_rng():

@@ -1,0 +1,137 @@
+"""The daemon against its engine alone: a real `verifier run` process on a devnet, beside scripted peers."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from verifier.bench.tasks import commit
+from verifier.devnet.chain.params import Params
+from verifier.devnet.ledger import Duty
+from verifier.devnet.net import Devnet
+from verifier.devnet.nodes import NodeFolder, write_node
+from verifier.engine.interface import Request
+from verifier.errors import EngineFault
+from verifier.task.data import TaskData
+from verifier.task.pipeline import Verifier
+
+BLOCK_SECONDS, IN_FLIGHT, IDLE_TASKS = 1.0, 32, 5
+PARAMS = Params(block_seconds=BLOCK_SECONDS, commit_window_blocks=1000, reveal_window_blocks=1000)
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    tasks: int
+    task_tokens: int
+    engine_tokens_per_second: float
+    daemon_tokens_per_second: float  # from the first selection to the last commit
+    share_of_engine: float
+    node_cpu_ms_per_task: float  # the node's own process, from selection to closed round
+    block_seconds: float
+    idle_model_seconds: float
+    idle_selection_to_commit_seconds: float
+
+
+def _time_engine(verifier: Verifier, requests: list[Request]) -> float:
+    started = time.perf_counter()
+    for future in [verifier.scorer.submit(request) for request in requests]:
+        future.result()
+    return time.perf_counter() - started
+
+
+async def _cpu_seconds(node: NodeFolder, client: httpx.AsyncClient) -> float:
+    families = text_string_to_metric_families((await client.get(f"{node.metrics_url}/metrics")).text)
+    return next((family.samples[0].value for family in families if family.name == "process_cpu_seconds"), 0.0)
+
+
+async def _time_daemon(
+    verifier: Verifier, device: str | None, idle: list[TaskData], load: list[TaskData], folder: Path
+) -> tuple[float, float, float]:
+    """Seconds from selection to commit when idle, seconds for the whole load, and the node's CPU for it."""
+    model = replace(verifier.model, model_dir=verifier.folder)
+    async with (
+        Devnet(folder / "network", PARAMS, bus=False) as net,
+        httpx.AsyncClient(trust_env=False) as client,
+    ):
+        net.add_profile(model)
+        node = write_node(net, folder / "node", [model], "[duties]\nmax_at_risk = 1000\n")
+        verifiers, room = (
+            [node.address, net.add_peer().address, net.add_peer().address],
+            asyncio.Semaphore(IN_FLIGHT),
+        )
+
+        async def play(task: TaskData) -> Duty:
+            async with room:
+                await net.closed(net.submit(task, verifiers))
+            return net.ledger.duty(task.facts.task_id, node.address)
+
+        def span(*duties: Duty) -> float:
+            return max(duty.first_commit_at or np.inf for duty in duties) - min(
+                duty.selected_at for duty in duties
+            )
+
+        command = [
+            sys.executable,
+            "-m",
+            "verifier",
+            "run",
+            "--config",
+            str(node.config),
+            *["--device", device or ""] * bool(device),
+        ]
+        with (folder / "log").open("wb") as log, subprocess.Popen(command, stderr=log) as process:
+            try:
+                while await node.obstacles(client):
+                    if process.poll() is not None:
+                        raise EngineFault(f"the node did not start: {(folder / 'log').read_text()[-500:]}")
+                    await net.blocks()
+                latency = median([span(await play(task)) for task in idle])
+                before = await _cpu_seconds(node, client)
+                seconds = span(*await asyncio.gather(*map(play, load)))
+                await net.blocks(2)
+                return latency, seconds, await _cpu_seconds(node, client) - before
+            finally:
+                process.kill()
+
+
+def run_node_benchmark(
+    verifier: Verifier, device: str | None, tasks: int, tokens: int, announce: Callable[[str], None]
+) -> NodeReport:
+    """Each Task is `tokens` random prompt tokens and as many output tokens, so that none shares a prefix."""
+    random, vocabulary = np.random.default_rng(0), verifier.tokenizer.backend.get_vocab_size()
+    sequences = [
+        tuple(random.integers(3, vocabulary, (2, tokens), np.uint32)) for _ in range(IDLE_TASKS + tasks)
+    ]
+    requests = [
+        Request(prompt, output, verifier.model.profile.required_top_k) for prompt, output in sequences
+    ]
+    with verifier:
+        announce("Timing the engine alone")
+        committed = [commit(verifier, (prompt, output)) for prompt, output in sequences]
+        model_seconds = median(_time_engine(verifier, [request]) for request in requests[:IDLE_TASKS])
+        engine_seconds = _time_engine(verifier, requests[IDLE_TASKS:])
+    announce("Timing the daemon")
+    with tempfile.TemporaryDirectory(prefix="verifier-bench-") as folder:
+        latency, seconds, cpu = asyncio.run(
+            _time_daemon(verifier, device, committed[:IDLE_TASKS], committed[IDLE_TASKS:], Path(folder))
+        )
+    return NodeReport(
+        tasks=tasks,
+        task_tokens=2 * tokens,
+        engine_tokens_per_second=round(2 * tokens * tasks / engine_seconds),
+        daemon_tokens_per_second=round(2 * tokens * tasks / seconds),
+        share_of_engine=round(engine_seconds / seconds, 3),
+        node_cpu_ms_per_task=round(1000 * cpu / tasks, 1),
+        block_seconds=BLOCK_SECONDS,
+        idle_model_seconds=round(model_seconds, 3),
+        idle_selection_to_commit_seconds=round(latency, 3),
+    )
