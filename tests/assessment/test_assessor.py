@@ -91,10 +91,11 @@ def test_an_output_that_is_not_the_decode_is_rejected(tiny, calibrated):
     assert assess(calibrated, task, output=task.output.data + b" ").finding("text").status == "fail"
 
 
-def test_a_grammar_keeps_statistics_from_rejecting(tiny, calibrated):
+def test_a_grammar_or_an_input_that_may_hold_one_keeps_statistics_from_rejecting(tiny, calibrated):
     line = tiny.transcript(kind=WorkerKind.FORGED_TOKENS, tokens=64)
     task = committed(calibrated, line | {"response_format": {"type": "json_object"}})
     assert assess(calibrated, task).decision == "needs_review"
+    assert assess(calibrated, committed(calibrated, line), input=None).decision == "needs_review"
 
 
 def test_an_input_past_the_limit_is_not_read(tiny, calibrated):

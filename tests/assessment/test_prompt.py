@@ -1,5 +1,6 @@
 import json
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -101,7 +102,8 @@ def test_tools_pass_in_the_order_of_the_request_or_of_vllm(test, served):
 
 def test_what_server_settings_could_explain_needs_review(test, served):
     bos, *rest = served(USER)
-    for ids in (served(USER, enable_thinking=False), rest, [bos, bos, *rest]):
+    decomposed = served([{"role": "user", "content": unicodedata.normalize("NFD", USER[0]["content"])}])
+    for ids in (served(USER, enable_thinking=False), decomposed, rest, [bos, bos, *rest]):
         assert test({"messages": USER}, ids).status == "review"
     assert test({"messages": USER, "tools": [TOOL], "tool_choice": "none"}, served(USER)).status == "review"
 

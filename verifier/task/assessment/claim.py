@@ -42,7 +42,7 @@ class Claim:
     stop_token_ids: tuple[int, ...] = ()
     stop_sequences: tuple[str, ...] = ()
     ignores_eos: bool = False
-    is_constrained: bool = False  # by a grammar or a bias that `sampling` does not describe
+    is_constrained: bool = False  # by a grammar or bias outside `sampling`, or an unread input may be
     may_be_tempered: bool = False  # the logprobs may be those after temperature, as SGLang reports them
     committed: bool = False
 
@@ -75,6 +75,6 @@ class Claim:
             max_tokens=tokens.params.max_output_tokens,
             stop_token_ids=decoding.stop_token_ids,
             stop_sequences=decoding.stop_sequences,
-            is_constrained=isinstance(given, Chat) and given.is_constrained,
+            is_constrained=given is None or (isinstance(given, Chat) and given.is_constrained),
             committed=committed,
         )

@@ -1,6 +1,7 @@
 """Does the committed input, through the Profile's template and tokenizer, give the prompt's ids?"""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -79,33 +80,19 @@ class PromptTest:
             for value in SERVER_SETTINGS[name]:
                 yield from self._renderings(replace(chat, settings=chat.settings | {name: value}), [{}])
 
-    def _plain(self, text: str) -> str:
-        """Without what servers and tokenizers may disagree on: white space and the form of accents."""
-        normalizer = self._tokenizer.backend.normalizer
-        return "".join((normalizer.normalize_str(text) if normalizer else text).split())
-
     def _explain(self, given: Chat | str, text: str, seen: str) -> tuple[Status, str]:
         """The protocol pins no server setting, so only changed words are proof."""
         if seen == text:
             return Status.REVIEW, "the prompt has the input's text, but split into other tokens"
         if isinstance(given, str) and ("\ufffd" in given or '"messages"' in given):
-            return (
-                Status.REVIEW,
-                "the input is not valid UTF-8 or JSON, and servers read such input differently",
-            )
+            return Status.REVIEW, "the input is not valid UTF-8 or JSON, so servers differ on it"
         others = list(self._under_other_settings(given)) if isinstance(given, Chat) else []
         if seen in others:
-            return (
-                Status.REVIEW,
-                "the prompt is the input under another thinking mode, which a server may set",
-            )
+            return Status.REVIEW, "the prompt is the input under another thinking mode"
         if not self._holds(seen, [given] if isinstance(given, str) else given.instructions(), text):
             return Status.FAIL, "the prompt lacks text that the input holds"
         if isinstance(given, Chat) and (given.uses_tools or "strftime_now" in self._template.variables):
-            return (
-                Status.REVIEW,
-                "the prompt holds the input, but servers differ in how they write tools or dates",
-            )
+            return Status.REVIEW, "servers differ in how they write tools or dates into a prompt"
         words = _words(seen)
         if all(words - _words(rendering) for rendering in (text, *others)):
             return Status.FAIL, "the prompt holds words that neither the input nor the template does"
@@ -115,8 +102,8 @@ class PromptTest:
         """Whether each part that our own rendering keeps is in the prompt, in order."""
         if sum(map(len, parts)) > 4096 + 2 * len(seen) and len(rendered) > 4096 + 2 * len(seen):
             return False
-        seen, rendered, place, own_place = self._plain(seen), self._plain(rendered), 0, 0
-        for part in map(self._plain, parts):
+        seen, rendered, place, own_place = _plain(seen), _plain(rendered), 0, 0
+        for part in map(_plain, parts):
             if (own_place := rendered.find(part, own_place)) < 0:
                 break
             if (place := seen.find(part, place)) < 0:
@@ -125,5 +112,10 @@ class PromptTest:
         return True
 
 
+def _plain(text: str) -> str:
+    """Without what gateways and tokenizers may change: white space and the Unicode form."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
+
+
 def _words(text: str) -> Counter[str]:
-    return Counter(_WORD.findall(_MARKUP.sub(" ", text)))
+    return Counter(_WORD.findall(_MARKUP.sub(" ", unicodedata.normalize("NFKC", text))))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verifier.engine.interface import EngineConfig, Scorer
+from verifier.engine.replica import local_engine
 from verifier.errors import BadInput
 from verifier.models.build import build_profile
 from verifier.models.profiles import ModelProfile
@@ -14,7 +15,7 @@ from verifier.protocol.judgment import Verdict, judge
 from verifier.task.assessment.assessor import Assessor
 from verifier.task.assessment.pool import WorkerRecord
 from verifier.task.assessment.record import Assessment, Decision, Grade
-from verifier.task.pipeline import Verifier, local_engine
+from verifier.task.pipeline import Verifier
 from verifier.task.transcripts.scoring import Refused, Scored, TranscriptScorer
 
 MAX_WORKERS = 10_000

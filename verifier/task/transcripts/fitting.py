@@ -26,12 +26,15 @@ from verifier.task.transcripts.scoring import Scored
 MIN_PROMPTS = 6
 REVIEWS_PER_REJECTION = 10  # a review costs less than a rejection, so its bound is fitted for a higher rate
 # Over the fit, for prompts and engines unlike the sample's. `level` only guards what centring hides.
-REVIEW_MARGINS = {"model": 1.15, "opening": 1.15, "level": 1.5, "spike": 1.0}
-PASS_MARGIN = 1.5  # over the sample's own quantile; a missed PASS costs the Worker its pay
+REVIEW_MARGINS = {"model": 1.15, "opening": 1.15, "level": 1.5, "spike": 1.25}
+PASS_MARGIN = 1.5  # over the fit; a missed PASS costs the Worker its pay
 REJECT_MARGIN = 1.5  # over the review bound; tails are heavier than a small sample shows
 PROTOCOL_REJECT_MARGIN = 2.0  # over the PASS bound; a REJECT costs the Worker its bond
 FLOOR = 0.005  # nats or a share; a sample from one deterministic engine may show no noise at all
-FLOORS = {"rank_delta_nonzero_rate": 0.2, "topk_jaccard_mean": 0.15}  # one tie moves these by a whole step
+# One tie moves these two by a whole step: the floors allow two ranks in six, and a swap in every list.
+FLOORS = {"rank_delta_nonzero_rate": 0.34, "topk_jaccard_mean": 0.15}
+# What they take in place of PASS_MARGIN. Most rank rates are zero, which no bell curve describes.
+TAIL_MARGINS = {"rank_delta_nonzero_rate": 0.0, "topk_jaccard_mean": 1.0}
 CLOSE = 1.0  # nats between two tokens that noise might reorder
 
 
@@ -70,7 +73,11 @@ class Sample:
         return bool(self.statistics) and self.tokens >= OPENING
 
 
-def upper_bound(values: Sequence[float], prompts: int, rate: float, margin: float = 1.0) -> float:
+def _quantile(values: Sequence[float] | Array, rate: float) -> float:
+    return float(np.quantile(values, 1 - rate, method="higher"))
+
+
+def upper_bound(values: Sequence[float], prompts: int, rate: float) -> float:
     """What a new prompt's value exceeds at this rate, if square roots are normal above their median.
 
     Transcripts of one prompt are alike, so the prompts count as the sample: few of them widen the
@@ -81,8 +88,7 @@ def upper_bound(values: Sequence[float], prompts: int, rate: float, margin: floa
     spread = math.sqrt(2 * np.mean((roots - centre).clip(min=0) ** 2))
     z = NormalDist().inv_cdf(1 - rate)
     t = z * (1 + (z * z + 1) / (4 * (prompts - 1))) * math.sqrt(1 + 1 / prompts)
-    seen = float(np.quantile(values, 1 - rate, method="higher"))
-    return max((centre + t * spread) ** 2, margin * seen, FLOOR)
+    return max((centre + t * spread) ** 2, _quantile(values, rate), FLOOR)
 
 
 def _prompt_count(samples: Sequence[Sample]) -> int:
@@ -110,7 +116,7 @@ def fit_bounds(honest: Sequence[Sample], model: ModelProfile, rate: float) -> Bo
         else:
             limits[name] = Limit(review=round(review, 4), reject=round(reject, 4))
     gap_errors = np.concatenate([np.zeros(1), *(sample.gap_errors for sample in samples)])
-    gap = max(float(np.quantile(gap_errors, 1 - rate, method="higher")) * 1.25, 4 * limits["model"].review)
+    gap = max(1.1 * _quantile(gap_errors, rate), 4 * limits["model"].review)
     fit = Fit(
         weight_digest=model.manifest.artifacts.model_weight_digest,
         top_k=model.profile.required_top_k,
@@ -130,9 +136,8 @@ def fit_thresholds(honest: Sequence[Sample], model: ModelProfile, rate: float) -
     for metric in enabled_metrics(model.profile.metrics):
         values = [getattr(sample.summary, metric.field) / SCALE for sample in samples]
         errors = [1 - value for value in values] if metric.higher_is_better else values
-        bound = max(
-            upper_bound(errors, _prompt_count(samples), rate, PASS_MARGIN), FLOORS.get(metric.name, 0)
-        )
+        tail = TAIL_MARGINS.get(metric.name, PASS_MARGIN) * upper_bound(errors, _prompt_count(samples), rate)
+        bound = max(tail, 1.25 * _quantile(errors, rate), FLOORS.get(metric.name, 0))
         ceiling = SCALE if metric.is_rate else MAX_U32
         passing, rejecting = (math.ceil(1000 * x) * 1000 for x in (bound, PROTOCOL_REJECT_MARGIN * bound))
         pair = min(passing, ceiling - 1), min(rejecting, ceiling)

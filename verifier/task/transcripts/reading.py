@@ -28,7 +28,9 @@ def _parse(text: str) -> object:
     except UnicodeEncodeError:
         return BadInput("it is not UTF-8 text")
     except ValueError as error:
-        return BadInput(f"it is not one whole JSON object: {str(error).replace('line 1 ', '')}")
+        return BadInput(
+            f"it is not one whole JSON object, as each line must be: {str(error).replace('line 1 ', '')}"
+        )
 
 
 def _lines(file: IO[str]) -> Iterator[Line]:
