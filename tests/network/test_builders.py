@@ -233,7 +233,30 @@ async def test_plaintext_needs_an_opt_in_and_is_never_a_fallback(node, monkeypat
             assert "307" in (await failure(node, call, builders)).reason
     [request] = requests  # the redirect was not followed
     assert request.startswith(b"POST /nexus.v1.")  # a request through a proxy would name the host
-    assert b"X-API-Key: first\r\n" in request
+    assert b"x-api-key: first\r\n" in request.lower()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"not HTTP at all\r\n\r\n",
+        b"HTTP/1.1 200 \xff\xfe\r\nContent-Length: 5\r\n\r\nab",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: -1\r\n\xff: \xff\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nX: " + b"y" * 100_000,
+        b"HTTP/1.1 101 Switching\r\nUpgrade: tcp\r\nConnection: upgrade\r\n\r\n",
+    ],
+    ids=range(6),
+)
+async def test_an_answer_that_is_not_http_fails_only_that_builder(node, tmp_path, answer):
+    async def garble(reader, writer):
+        await reader.read(100)
+        writer.write(answer)
+
+    server = self_signed(tmp_path / "server.pem")
+    async with raw_server(garble, server.context) as port:
+        redirect(node, uri=f"https://127.0.0.1:{port}", tls_pubkey_hash=server.pin)
+        assert (await failure(node, lambda builder: builder.ingress.health())).advice is not Advice.STOP
 
 
 @pytest.mark.parametrize("uri", ["ftp://127.0.0.1", "https://", "https://127.0.0.1:99999", "\x1b[2J", ""])

@@ -16,7 +16,7 @@ from verifier.task.receipt import read_receipt
 
 REPORT, VOTE, SPLIT = ("report", "report"), ("vote", "vote"), ("vote", "report")
 LONG = {"commit_window_blocks": 2000, "reveal_window_blocks": 2000}  # where no test waits for a deadline
-SHORT = {"block_seconds": 0.1, "commit_window_blocks": 75}
+SHORT = {"block_seconds": 0.06, "commit_window_blocks": 75}
 
 
 @in_a_loop

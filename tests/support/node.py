@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -19,14 +20,14 @@ from verifier.node.settings import load_settings
 from verifier.node.views import duty_status
 
 PARAMS = Params(
-    block_seconds=0.05, commit_window_blocks=60, reveal_window_blocks=60, self_rescue_margin_blocks=1
+    block_seconds=None, commit_window_blocks=60, reveal_window_blocks=60, self_rescue_margin_blocks=1
 )
 
 
 def in_a_loop(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 180))
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 120))
 
     return run
 
@@ -53,6 +54,24 @@ class SharedEngine:
 
     def close(self):
         pass
+
+
+async def make_blocks_when_idle(net, seconds):
+    """A block waits until this loop has nothing else to do, so that a busy machine shortens no window."""
+
+    async def is_busy():
+        started = time.thread_time()
+        for _ in range(8):
+            await asyncio.sleep(0)
+        return time.thread_time() - started > 0.001
+
+    while True:
+        await asyncio.sleep(seconds)
+        for _ in range(200):
+            if not await is_busy():
+                break
+        if not net.faults.stalled:
+            net.step()
 
 
 class Rig:
@@ -111,9 +130,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(verifier, folder, *, bus=False, more="", start=True, **params):
+async def rig(verifier, folder, *, bus=False, more="", start=True, block_seconds=0.04, **params):
     async with Devnet(folder / "net", replace(PARAMS, **params), bus=bus) as net:
         made = Rig(net, verifier, folder / "node", more)
+        blocks = asyncio.create_task(make_blocks_when_idle(net, block_seconds))
         try:
             if start:
                 await made.start()
@@ -121,3 +141,4 @@ async def rig(verifier, folder, *, bus=False, more="", start=True, **params):
             yield made
         finally:
             await made.stop()
+            blocks.cancel()

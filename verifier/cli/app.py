@@ -8,6 +8,7 @@ import typer
 from verifier.cli import (
     audit,
     bench,
+    bench_node,
     calibrate,
     check,
     demo,
@@ -46,6 +47,7 @@ app.command("board")(inspect.board)
 app.command("watch")(inspect.watch)
 app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
+app.command("bench-node")(bench_node.bench_node)
 app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")
 app.add_typer(journal.app, name="journal")

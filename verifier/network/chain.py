@@ -86,6 +86,7 @@ class Chain:
     async def height(self) -> int:
         """A recent height to sign with. During an outage it is the last one seen, so Builders stay usable."""
         if self._gateway.head and time.monotonic() - self._height_read_at > HEIGHT_AGE_SECONDS:
+            self._height_read_at = time.monotonic()  # first, so that other callers do not ask as well
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(1):
                     await self.latest_block()

@@ -1,11 +1,14 @@
 """What every HTTP client here shares: no proxy, redirect or compression, bounded bodies, pinned TLS."""
 
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
+import aiohttp
 import httpx
+from httpx_aiohttp import AiohttpTransport
 
 from verifier.network.errors import Malformed, quote
 from verifier.protocol.framing import digest
@@ -51,26 +54,44 @@ def pinned_tls(pin: bytes) -> ssl.SSLContext:
     return context
 
 
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    """The transport passes on its parser's errors as they are, and no peer's bytes may escape failover."""
+    try:
+        yield
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, UnicodeError) as error:
+        raise httpx.RemoteProtocolError(f"the response is not valid HTTP ({type(error).__name__})") from None
+
+
+class _Transport(AiohttpTransport):
+    """httpx's own transport scans its whole pool at each request, which is too slow for a busy node."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        with _as_httpx_errors():
+            return await super().handle_async_request(request)
+
+
 def new_client(
     tls: ssl.SSLContext | None = None, transport: httpx.AsyncBaseTransport | None = None
 ) -> httpx.AsyncClient:
     """Callers set their own time limits. No cap on connections, lest one slow peer starve the others."""
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
     return httpx.AsyncClient(
-        verify=tls or public_tls(),
-        transport=transport,
+        transport=transport or _Transport(verify=tls or public_tls(), limits=limits),
         trust_env=False,
         follow_redirects=False,
         timeout=None,
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=30),
         headers={"Accept-Encoding": "identity", "User-Agent": "trueopen-verifier"},
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
     )
 
 
-def body_pieces(response: httpx.Response) -> AsyncIterator[bytes]:
+async def body_pieces(response: httpx.Response) -> AsyncIterator[bytes]:
     if response.headers.get("content-encoding", "identity").lower() != "identity":
         raise Malformed("the response is compressed, which we did not offer")
-    return response.aiter_bytes()
+    with _as_httpx_errors():
+        async for piece in response.aiter_bytes():
+            yield piece
 
 
 async def read_body(response: httpx.Response, limit: int) -> bytes:
@@ -90,7 +111,7 @@ def tls_failure(error: BaseException | None) -> ssl.SSLError | None:
     """The refused handshake behind one of httpx's errors. A connection that merely broke is not one."""
     broken = ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLWantReadError, ssl.SSLZeroReturnError
     while error:
-        if isinstance(error, ssl.SSLError):
+        if isinstance(error, ssl.SSLError) and not isinstance(error, aiohttp.ClientError):
             return None if isinstance(error, broken) else error
         error = error.__cause__ or error.__context__
     return None

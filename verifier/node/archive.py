@@ -108,9 +108,11 @@ async def prune(services: Services) -> None:
     journal, state_dir, height = services.journal, services.settings.state_dir, services.clock.height
     has_pruned = False
     for record in await services.on_disk(journal.retained, height):
-        if record.prune_at is None:
-            if (end := await _retention_end(services, record)) is not None:
-                await services.on_disk(journal.update, record, {"prune_at": end})
+        end = await _retention_end(services, record) if record.prune_at is None else record.prune_at
+        if end is None:
+            continue
+        if end >= height:
+            await services.on_disk(journal.update, record, {"prune_at": end})
             continue
         if record.task_folder(state_dir).exists():
             await asyncio.to_thread(shutil.rmtree, record.task_folder(state_dir))

@@ -99,7 +99,10 @@ class Node:
             await pause()
 
     async def _prune_pause(self) -> None:
-        await asyncio.sleep(_PRUNE_BLOCKS * self.services.clock.block_seconds)
+        clock = self.services.clock
+        due = clock.height + _PRUNE_BLOCKS
+        while clock.height < due:
+            await clock.tick()
 
     async def _listen(self) -> None:
         if candidacy := self.services.candidacy:

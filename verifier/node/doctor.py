@@ -96,7 +96,8 @@ def _device(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
         )
         return
     yield _row("device", device.device != "cpu", device.name, "A CPU suits only small models.", Status.WARN)
-    detail = f"{_gigabytes(device.free_bytes)} of {_gigabytes(device.total_bytes)} free; weights {_gigabytes(weight_bytes)}"
+    free, total, weights = map(_gigabytes, (device.free_bytes, device.total_bytes, weight_bytes))
+    detail = f"{free} of {total} free, for {weights} of weights"
     if device.total_bytes < 1.2 * weight_bytes:
         yield _row("memory", False, detail, "Serve fewer or smaller models, or use a larger device.")
     else:
@@ -182,7 +183,7 @@ def _standing(settings: Settings, identity: Identity, standing: Standing) -> Ite
         )
         yield _row("support", left and not is_stuck, detail, fix, Status.WARN if left else Status.FAIL)
     count, ban = standing.jail_count, standing.hub.tombstone_jail_count_threshold
-    fix = "Find the cause with `verifier board`. Clean duties clear it; they need duties.max_at_risk above the count."
+    fix = "See `verifier board` for why. Clean duties clear it, if duties.max_at_risk is above the count."
     severity = Status.WARN if count < min(cap, ban) else Status.FAIL
     yield _row("jail", not count, f"{count} of the {ban} that ban an operator", fix, severity)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from verifier.engine.interface import EngineConfig, Request, Scorer, Scores, score_in_order
+from verifier.engine.replica import local_engine
 from verifier.errors import BadInput, EngineFault, InvalidEvidence, VerifierError
 from verifier.models.folder import verified_folder
 from verifier.models.profiles import ModelProfile, load_profile
@@ -43,12 +44,6 @@ class _Checked:
     tokens: Tokens
     worker_values: Values
     time: datetime
-
-
-def local_engine(config: EngineConfig) -> Scorer:
-    from verifier.engine.local import LocalEngine
-
-    return LocalEngine(config)
 
 
 class Verifier:
