@@ -54,7 +54,7 @@ def delta_gates(projected: Tensor, rate: Tensor, bias: Tensor) -> tuple[Tensor, 
 
 
 @cache
-def _pinned_rule() -> Callable[..., Any]:
+def pinned_rule() -> Callable[..., Any]:
     for path, (blocks, warps, stages) in PINNED.items():
         module, _, name = path.rpartition(".")
         tuner = getattr(import_module(f"fla.ops.{module}"), name)
@@ -78,7 +78,7 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     if q.dtype == torch.float32:  # fla would multiply in TF32
         return twins.delta_rule(q, k, v, decay, strength, states, sequences, keep)
-    _, out, _, finals, *_ = _pinned_rule()(
+    _, out, _, finals, *_ = pinned_rule()(
         q=q[None],
         k=k[None],
         v=v[None],

@@ -106,7 +106,8 @@ def rotate(
     _, rows, kv_heads, size = kv.shape
     half = angles.shape[2]
     q, k, v = projected.view(rows, -1, size).split([heads * (1 + gated), kv_heads, kv_heads], 1)
-    x = torch.cat([q[:, :: 1 + gated], k], 1).float()
+    x = projected.new_empty(rows, heads + kv_heads, size, dtype=torch.float32)
+    x[:, :heads], x[:, heads:] = q[:, :: 1 + gated], k
     if norms is not None:
         x = _normalised(x, torch.cat([norms[0].expand(heads, -1), norms[1].expand(kv_heads, -1)]), eps)
     cos, sin = angles.float()[:, None].unbind(2)

@@ -1,15 +1,15 @@
 """What our speed is compared with. Neither figure includes checking or hashing."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from verifier.bench.timing import median_seconds
-from verifier.bench.workloads import Sequence, count_tokens
+from verifier.bench.workloads import Sequence, Tokens, count_tokens
 from verifier.engine.architecture import Config, choose_dtype
 from verifier.engine.decoder import Decoder
+from verifier.engine.device import use_kernel_cache
 from verifier.engine.head import slice_rows
 from verifier.engine.linear import Linear
 from verifier_kernels.activation import Activation, Form, quantise
@@ -40,35 +40,37 @@ class Floor:
         return tokens / (tokens * self._body + outputs * self._head)
 
 
-class PlainTransformers:
-    """One Task a call, then `log_softmax` and `topk`, on random unquantised weights of the same shape."""
+def plain_rates(
+    config: Config, device: torch.device, top_k: int, workloads: list[str], repeats: int
+) -> dict[str, float]:
+    """Transformers, one Task a call, then `log_softmax` and `topk`, on random unquantised weights."""
+    from transformers import AutoModelForCausalLM
 
-    def __init__(self, config: Config, device: torch.device, top_k: int) -> None:
-        from transformers import AutoModelForCausalLM
+    from verifier.engine.fallback import context_length, transformers_config
 
-        from verifier.engine.fallback import transformers_config
+    unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
+    settings = transformers_config(unquantised).get_text_config()
+    if device.type == "cuda":
+        from verifier_kernels.delta import pinned_rule
 
-        unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
-        settings = transformers_config(unquantised).get_text_config()
-        with device:
-            self._model: Any = AutoModelForCausalLM.from_config(
-                settings, dtype=choose_dtype(config, None)
-            ).eval()
-        self._device, self._top_k = device, top_k
-
-    def rate(self, sequences: list[Sequence], repeats: int) -> float:
-        def score_all() -> None:
-            for sequence in sequences:
-                self._score(sequence)
-
-        return count_tokens(sequences) / median_seconds(score_all, self._device, repeats)
+        torch.cuda.set_device(device)
+        use_kernel_cache()
+        pinned_rule()  # gives fla the settings that its autotuner would take a minute to find
+    with device:
+        model = AutoModelForCausalLM.from_config(settings, dtype=choose_dtype(config, None)).eval()
+    tokens = Tokens(settings.vocab_size, context_length(settings), device.type == "cpu")
 
     @torch.inference_mode()
-    def _score(self, sequence: Sequence) -> list[Tensor]:
-        ids, first = (
-            torch.from_numpy(np.concatenate(sequence).astype(np.int64)).to(self._device),
-            len(sequence[0]),
-        )
-        logits = self._model(ids[None], use_cache=False).logits[0, first - 1 : -1]
-        logprobs = logits.log_softmax(-1, dtype=torch.float32)
-        return [x.cpu() for x in (logprobs.gather(1, ids[first:, None]), *logprobs.topk(self._top_k))]
+    def score(sequences: list[Sequence]) -> None:
+        for prompt, output in sequences:
+            ids = torch.from_numpy(np.concatenate([prompt, output]).astype(np.int64)).to(device)
+            logits = model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            for result in logprobs.gather(1, ids[len(prompt) :, None]), *logprobs.topk(top_k):
+                result.cpu()
+
+    rounds = {name: tokens.round(name) for name in workloads}
+    return {
+        name: count_tokens(sequences) / median_seconds(partial(score, sequences), device, repeats)
+        for name, sequences in rounds.items()
+    }

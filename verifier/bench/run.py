@@ -4,6 +4,7 @@ import gc
 import resource
 import sys
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from verifier.bench.baselines import Floor, PlainTransformers
+from verifier.bench.baselines import Floor, plain_rates
 from verifier.bench.costs import HostOnly, assessment_seconds
 from verifier.bench.tasks import commit, stand_in_profile
 from verifier.bench.timing import seconds
@@ -78,25 +79,28 @@ def run_benchmark(
     announce: Callable[[str], None] = lambda step: None,
 ) -> Report:
     """`model` is a Profile with its real weights, or the content of a config.json, given random ones."""
-    chosen = choose_device(device)
+    chosen, names = choose_device(device), list(workloads)
     with ExitStack() as stack:
-        announce("Loading and warming up")
         if isinstance(model, ModelProfile):
             verifier = Verifier(model, model_dir=model_dir, device=device)
         else:
             profile = stand_in_profile(Path(stack.enter_context(TemporaryDirectory())), model)
             verifier = Verifier(profile, engine=lambda _: LocalEngine.with_random_weights(model, device))
-        session = _Session(stack.enter_context(verifier), repeats, announce)
-        config = read_json(verifier.folder / "config.json")
-        report = session.measure(list(workloads), "real" if model is verifier.model else "random", largest)
-    # The two models may not fit on the device together.
-    gc.collect()
-    torch.cuda.empty_cache()
-    if with_transformers and report.rows:
-        announce("Timing plain transformers")
-        plain = PlainTransformers(config, chosen, report.top_k)
-        for row in report.rows:
-            row.transformers = plain.rate(session.tokens.round(row.workload), repeats)
+        stack.enter_context(verifier)
+        plain: dict[str, float] = {}
+        if with_transformers and (compared := [name for name in names if name != MULTI_TURN]):
+            announce("Timing plain transformers")
+            config, top_k = read_json(verifier.folder / "config.json"), verifier.model.profile.required_top_k
+            # First, before the engine tunes the process; and on a thread whose OpenMP workers end with it.
+            with ThreadPoolExecutor(1) as thread:
+                plain = thread.submit(plain_rates, config, chosen, top_k, compared, repeats).result()
+            gc.collect()
+            torch.cuda.empty_cache()  # the two models may not fit together
+        announce("Loading and warming up")
+        weights = "real" if model is verifier.model else "random"
+        report = _Session(verifier, repeats, announce).measure(names, weights, largest)
+    for row in report.rows:
+        row.transformers = plain.get(row.workload)
     return report
 
 
@@ -111,12 +115,12 @@ class _Session:
         )
         self._device, self._top_k = self._engine.runner.device, verifier.model.profile.required_top_k
         info = self._engine.info
-        self.tokens = Tokens(info.vocab_size, info.context_length, self._device.type == "cpu")
+        self._tokens = Tokens(info.vocab_size, info.context_length, self._device.type == "cpu")
 
     def measure(self, workloads: list[str], weights: str, largest: bool) -> Report:
         info, runner = self._engine.info, self._engine.runner
         report = Report(weights, self._top_k, torch.get_num_threads(), info.stack)
-        self._verify(self._verifier, self.tokens.round("chat"))
+        self._verify(self._verifier, self._tokens.round("chat"))
         for name in workloads:
             self._announce(f"Timing {name}")
             if name == MULTI_TURN:
@@ -133,10 +137,10 @@ class _Session:
         if isinstance(runner, PackedRunner):
             floor = Floor(runner.decoder, info.batch_tokens, self._repeats)
             for row in report.rows:
-                row.floor = floor.rate(self.tokens.round(row.workload))
+                row.floor = floor.rate(self._tokens.round(row.workload))
         if chat := next((row for row in report.rows if row.workload == "chat"), None):
             dtype = DTYPES[info.stack["dtype"]]
-            added = assessment_seconds(self.tokens, info, self._device, dtype, self._top_k)
+            added = assessment_seconds(self._tokens, info, self._device, dtype, self._top_k)
             report.assessment_share = added * chat.ours / 2  # half of chat's tokens are generated
         return report
 
@@ -152,7 +156,7 @@ class _Session:
         return seconds(verify_all, self._device)
 
     def _row(self, name: str) -> Row:
-        runs = [self.tokens.run(name) for _ in range(self._repeats)]
+        runs = [self._tokens.run(name) for _ in range(self._repeats)]
         tokens, before = count_tokens(runs[0]), self._engine.computed_tokens
         rate = tokens / median(self._verify(self._verifier, run) for run in runs)
         return Row(
@@ -160,7 +164,7 @@ class _Session:
         )
 
     def _small_task(self) -> float:
-        request = Request(self.tokens.ids(SMALL_TASK), self.tokens.ids(SMALL_TASK), self._top_k)
+        request = Request(self._tokens.ids(SMALL_TASK), self._tokens.ids(SMALL_TASK), self._top_k)
         return seconds(lambda: self._engine.submit(request).result(), self._device)
 
     def _host_seconds(self) -> float:
@@ -169,12 +173,12 @@ class _Session:
         with Verifier(
             self._verifier.model, model_dir=self._verifier.folder, engine=lambda _: HostOnly(info)
         ) as host:
-            sequences = [(self.tokens.ids(length), self.tokens.ids(length)) for _ in range(HOST_TASKS)]
+            sequences = [(self._tokens.ids(length), self._tokens.ids(length)) for _ in range(HOST_TASKS)]
             once = partial(self._verify, host, sequences)
             return median(once() for _ in range(self._repeats)) / (HOST_TASKS * length)
 
     def _largest(self) -> Largest:
-        prompt, output = self.tokens.largest()
+        prompt, output = self._tokens.largest()
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
         elapsed = self._verify(self._verifier, [(prompt, output)])

@@ -34,10 +34,10 @@ NAMES = *WORKLOADS, MULTI_TURN
 class Tokens:
     def __init__(self, vocab_size: int, context_length: int, on_cpu: bool) -> None:
         self._vocab_size, self._context_length, self._on_cpu = vocab_size, context_length, on_cpu
-        self.random = np.random.default_rng(0)
+        self._random = np.random.default_rng(0)
 
     def ids(self, count: int) -> Ids:
-        return self.random.integers(self._vocab_size, size=count, dtype=np.uint32)
+        return self._random.integers(self._vocab_size, size=count, dtype=np.uint32)
 
     def round(self, name: str) -> list[Sequence]:
         lengths = WORKLOADS[name].lengths

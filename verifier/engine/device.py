@@ -1,5 +1,6 @@
 """Choosing a device, setting it up for repeatable results, and moving arrays to it."""
 
+import ctypes
 import os
 import platform
 from dataclasses import dataclass
@@ -67,14 +68,27 @@ def _proc_field(file: str, key: str) -> str | None:
 def prepare(device: torch.device) -> Operations:
     """Make the device this thread's own, and return the operations that run on it."""
     if device.type == "cpu":
+        _keep_freed_memory()
         return TWINS
     torch.cuda.set_device(device)
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
+    use_kernel_cache()
     # With split-K, a row's bits depend on how many rows there are. Only cuBLASLt can rule it out.
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
     return fused()
+
+
+def use_kernel_cache() -> None:
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large temporary to the kernel, and faulting in the next costs 8% of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for setting, mebibytes in (trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32):
+            ctypes.CDLL(None).mallopt(setting, mebibytes << 20)
 
 
 def software_stack(device: torch.device, dtype: torch.dtype) -> dict[str, str]:

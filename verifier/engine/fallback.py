@@ -30,9 +30,7 @@ class TransformersRunner:
         self._head = model.get_output_embeddings()
         self.device: torch.device = model.device
         self.vocab_size: int = min(len(self._head.weight), len(model.get_input_embeddings().weight))
-        text = model.config.get_text_config()
-        stated = (getattr(text, key, None) for key in CONTEXT_KEYS)
-        self.context_length: int = next(filter(None, stated), UNSTATED_CONTEXT)
+        self.context_length = context_length(model.config.get_text_config())
         self.stack = software_stack(self.device, model.dtype) | {
             "decoder": f"transformers {transformers.__version__}"
         }
@@ -96,6 +94,10 @@ def load_model(folder: Path, config: Config, device: torch.device, dtype: torch.
         if names := sorted(report[f"{kind}_keys"]):
             raise BadInput(f"the checkpoint has {len(names)} {kind} tensors, such as {names[0]}")
     return model.to(device)
+
+
+def context_length(settings: Any) -> int:
+    return int(next(filter(None, (getattr(settings, key, None) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT))
 
 
 def transformers_config(config: Config) -> Any:

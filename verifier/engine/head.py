@@ -18,7 +18,7 @@ from verifier_kernels.operations import Operations
 
 Arrays = TypeVar("Arrays", Scores, Draws)
 
-LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 29}
+LOGITS_AT_ONCE = {"cpu": 3 << 22, "cuda": 1 << 29}
 
 
 class Reduced(NamedTuple):
