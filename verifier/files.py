@@ -1,8 +1,10 @@
 """Reading and writing the user's files: private, atomic and bounded."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from verifier.errors import BadInput
 
@@ -22,6 +24,19 @@ def read_bounded(path: Path, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """One of a model folder's JSON files."""
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} does not hold a JSON object")
+    return content
 
 
 def write_file(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o600) -> None:

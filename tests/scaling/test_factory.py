@@ -27,7 +27,7 @@ def test_bad_choice_is_refused_before_anything_starts(tiny_profile, choice, mess
 
 def test_missing_extra_is_named(tiny_profile, monkeypatch):
     monkeypatch.setattr(cluster, "find_spec", lambda _: None)
-    with pytest.raises(BadInput, match=r"verifier\[ray\]"):
+    with pytest.raises(BadInput, match=r"\.\[ray\]"):
         chosen_engine(tiny_profile, "ray", None, None)
 
 

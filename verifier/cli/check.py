@@ -17,6 +17,7 @@ from verifier.cli.common import (
     printable,
     show_table,
 )
+from verifier.cli.engines import Engine, RayAddress, Replicas, chosen_engine
 from verifier.errors import BadInput
 
 TranscriptFile = Annotated[
@@ -58,22 +59,28 @@ def check(
     profile: OptionalProfile = None,
     model_dir: ModelDir = None,
     device: Device = None,
+    engine: Engine = None,
+    ray_address: RayAddress = None,
+    replicas: Replicas = None,
     as_json: Json = False,
 ) -> None:
     """Judge saved transcripts: the protocol's verdict, and our assessment.
 
     With --model and no --profile there are figures and no verdict. With neither, the Profile is smollm2-135m.
     """
+    from verifier.models.profiles import load_profile
     from verifier.progress import progress
-    from verifier.task.transcripts.check import check_transcripts
+    from verifier.task.transcripts.check import check_transcripts, stand_in_profile
     from verifier.task.transcripts.reading import file_size, read_lines
 
     if not (profile or model_dir):
         profile = DEFAULT_PROFILE
         note(f"Checking against {profile}. Name another model with --profile or --model.")
+    model = load_profile(profile) if profile else stand_in_profile(model_dir)
+    build = chosen_engine(model, engine, ray_address, replicas)
     with progress("Checking", file_size(file), in_bytes=True, shown=not sys.stdout.isatty()) as advance:
         for result in check_transcripts(
-            read_lines(file, advance), profile, model_dir=model_dir, device=device
+            read_lines(file, advance), profile, model_dir=model_dir, device=device, engine=build
         ):
             if totals := result.get("totals"):
                 if not totals["checked"] + totals["bad_lines"]:

@@ -40,8 +40,8 @@ def show_receipt(receipt: "Receipt") -> None:
     summary = receipt.summary
     typer.secho(f"{receipt.verdict}  Task {receipt.task_id.hex()}", bold=True)
     typer.echo(
-        f"{summary.finite_count:,} tokens compared and {summary.missing_compared_count:,} missing; a PASS needs "
-        f"at least {bounds.pass_min_finite_count} and at most {bounds.pass_max_missing_compared_count}.\n"
+        f"{summary.finite_count:,} tokens compared and {summary.missing_compared_count:,} missing; "
+        f"a PASS needs at least {bounds.pass_min_finite_count} and at most {bounds.pass_max_missing_compared_count}.\n"
     )
     show_table(("metric", "value", "PASS bound", "REJECT bound", ""), *rows)
     typer.echo()

@@ -1,6 +1,5 @@
 """Make a manifest and a Profile from a Hugging Face folder or repository."""
 
-import json
 import math
 import re
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from verifier.errors import BadInput
+from verifier.files import read_json
 from verifier.models.folder import describe_files, download
 from verifier.models.manifest import Artifacts, Manifest, file_list_hashes, model_hash
 from verifier.models.profiles import ModelProfile, load_profile
@@ -21,16 +21,6 @@ LOCAL_CHAIN_ID = "trueopen-devnet-1"
 NO_PROPOSER = address_text(bytes(20))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise BadInput(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise BadInput(f"{path} does not hold a JSON object")
-    return content
-
-
 def _artifacts(folder: Path) -> Artifacts:
     def hashed(domain: str, *names: str, otherwise: bytes | None = None) -> bytes:
         payload = next(
@@ -38,8 +28,8 @@ def _artifacts(folder: Path) -> Artifacts:
         )
         return ZERO32 if payload is None else model_hash(domain, payload)
 
-    template = _read_json(folder / "tokenizer_config.json").get("chat_template")
-    quantization = _read_json(folder / "config.json").get("quantization_config")
+    template = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    quantization = read_json(folder / "config.json", optional=True).get("quantization_config")
     files = describe_files(folder)
     return Artifacts(
         files=files,
@@ -71,9 +61,11 @@ def _count_parameters(path: Path) -> int:
 
 def _model_facts(folder: Path) -> tuple[list[int], dict[str, Any]]:
     """The EOS ids, and the manifest's summary of the config."""
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json", optional=True)
     text = config.get("text_config", config)
-    eos = _read_json(folder / "generation_config.json").get("eos_token_id", text.get("eos_token_id"))
+    eos = read_json(folder / "generation_config.json", optional=True).get(
+        "eos_token_id", text.get("eos_token_id")
+    )
     if eos is None:
         raise BadInput(f"neither generation_config.json nor config.json in {folder} gives an eos_token_id")
     parameters = sum(map(_count_parameters, folder.glob("*.safetensors")))

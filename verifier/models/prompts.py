@@ -18,13 +18,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import from_json
 
 from verifier.errors import BadInput
+from verifier.files import read_json
 
 MAX_MESSAGES = 4096
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a verified model folder's optional files."""
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,13 +110,13 @@ def _environment() -> ImmutableSandboxedEnvironment:
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        config = read_json(config_file)
+        config = read_json(config_file, optional=True)
         source = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")
         named: list[Any] = source if isinstance(source, list) else [{"name": "default", "template": source}]
         self._sources: dict[str, str] = {item["name"]: item["template"] for item in named if item["template"]}
         self._special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in (read_json(folder / "special_tokens_map.json") | config).items()
+            for name, token in (read_json(folder / "special_tokens_map.json", optional=True) | config).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 
 from verifier.engine.interface import Scores
 from verifier.errors import InvalidEvidence
@@ -41,8 +42,10 @@ class Scoring:
         with suppress(TimeoutError):
             async with asyncio.timeout(services.clock.seconds_until(duty.deadline) / 4):
                 await evidence.changed.until(lambda: evidence.is_settled("values"))
+        # Only the first try carries the assessment's extras, so that a fault in them cannot cost the vote.
+        tries = count()
         await persist(
-            lambda: self._score(deadline),
+            lambda: self._score(deadline, with_extras=not next(tries)),
             "scoring",
             on=Exception,
             longest_pause=min(5, 2 * services.clock.block_seconds),
@@ -53,7 +56,7 @@ class Scoring:
     def _check(self, tokens: Tokens) -> None:
         info = self.verifier.scorer.info
         try:
-            check_scorable(tokens, info.vocab_size, info.context_length)
+            check_scorable(tokens.prompt, tokens.generated, info.vocab_size, info.context_length)
         except InvalidEvidence as failure:
             self.unscorable = failure
             return
@@ -63,14 +66,16 @@ class Scoring:
         except InvalidEvidence as failure:
             self.not_the_decode = failure
 
-    async def _score(self, deadline: int) -> None:
+    async def _score(self, deadline: int, with_extras: bool) -> None:
         tokens, values, verifier = self.evidence.tokens, self.evidence.values, self.verifier
         assert tokens
         request = scoring_request(tokens.prompt, tokens.generated, verifier.model.profile.required_top_k)
-        if request := verifier.assessor.request(request, tokens, values, verifier.scorer.info.vocab_size):
+        if with_extras:
+            request = verifier.assessor.request(request, tokens, values, verifier.scorer.info.vocab_size)
+        if request:
             self.scores = await asyncio.wrap_future(
                 verifier.scorer.submit(replace(request, deadline=deadline))
             )
             self.duty.services.metrics.tokens.labels(verifier.model.name).inc(request.tokens)
-        self.is_done, self.saw_values = True, values is not None
+        self.is_done, self.saw_values = True, with_extras and values is not None
         self.evidence.changed.fire()

@@ -14,6 +14,7 @@ from verifier.protocol.generation import (
     GenerationParams,
     generation_params_digest,
 )
+from verifier.protocol.layouts import Array
 from verifier.protocol.profile import EvidenceKind, Profile
 from verifier.protocol.values import Values
 from verifier.protocol.worker import (
@@ -191,11 +192,11 @@ def open_values(facts: TaskFacts, profile: Profile, bundle: Bundle, tokens: Toke
     return values
 
 
-def check_scorable(tokens: Tokens, vocab_size: int, context_length: int) -> None:
-    for name, ids in (("input", tokens.prompt), ("generated", tokens.generated)):
+def check_scorable(prompt: Array, generated: Array, vocab_size: int, context_length: int) -> None:
+    for name, ids in (("input", prompt), ("generated", generated)):
         outside = (ids >= vocab_size).nonzero()[0]
         require(not len(outside), "vocabulary", f"{name} ids at {outside[:3]} are not below {vocab_size:,}")
-    length = len(tokens.prompt) + len(tokens.generated)
+    length = len(prompt) + len(generated)
     require(
         length <= context_length, "context", f"{length:,} tokens exceed the context of {context_length:,}"
     )

@@ -117,7 +117,7 @@ class Verifier:
         text, info = self.tokenizer.output_text(tokens.generated), self.scorer.info
         try:
             check_decode(task.output, text)
-            check_scorable(tokens, info.vocab_size, info.context_length)
+            check_scorable(tokens.prompt, tokens.generated, info.vocab_size, info.context_length)
         except InvalidEvidence as refusal:
             return refusal, None
         request = scoring_request(tokens.prompt, tokens.generated, profile.required_top_k)

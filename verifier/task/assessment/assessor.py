@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from verifier.engine.interface import Request, Scores
+from verifier.files import read_json
 from verifier.models.profiles import ModelProfile
-from verifier.models.prompts import read_json
 from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.values import Values
 from verifier.task.assessment.bounds import Bounds, load_bounds
@@ -63,7 +63,7 @@ class Assessor:
         self.bounds = load_bounds(model) if model else Bounds()
         self._width = model.profile.required_top_k if model else MIN_WIDTH
         self._prompt_test = PromptTest(tokenizer)
-        config = read_json(tokenizer.folder / "config.json")
+        config = read_json(tokenizer.folder / "config.json", optional=True)
         self._vocab_size = config.get("text_config", config).get("vocab_size", 2**32)
 
     def request(

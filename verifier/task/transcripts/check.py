@@ -120,6 +120,15 @@ def _check(lines: Iterable[object], verifier: Verifier, *, with_verdict: bool) -
     }
 
 
+def stand_in_profile(model_dir: Path | str | None) -> ModelProfile:
+    """For a model that has no Profile."""
+    if not (model_dir and Path(model_dir).is_dir()):
+        raise BadInput(
+            f"there is no model folder at {model_dir}" if model_dir else "give a Profile or a model folder"
+        )
+    return build_profile(str(model_dir))
+
+
 def check_transcripts(
     lines: Iterable[object],
     profile: Verifier | ModelProfile | Path | str | None = None,
@@ -132,14 +141,7 @@ def check_transcripts(
 
     A Verifier given as `profile` stays open. With `model_dir` alone there are figures and no verdict.
     """
-    if profile is not None:
-        model = profile
-    elif model_dir and Path(model_dir).is_dir():
-        model = build_profile(str(model_dir))
-    else:
-        raise BadInput(
-            f"there is no model folder at {model_dir}" if model_dir else "give a Profile or a model folder"
-        )
+    model = stand_in_profile(model_dir) if profile is None else profile
     with (
         nullcontext(model)
         if isinstance(model, Verifier)

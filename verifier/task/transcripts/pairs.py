@@ -14,7 +14,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from verifier.errors import BadInput
-from verifier.models.prompts import read_json
+from verifier.files import read_json
 from verifier.models.tokenizer import Tokenizer
 from verifier.task.assessment.claim import Claim
 from verifier.task.transcripts.transcript import Lenient, Many, TokenId, Transcript
@@ -110,7 +110,7 @@ class PairReader:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Both servers take what a request leaves out from the model's own file.
-        config = read_json(tokenizer.folder / "generation_config.json")
+        config = read_json(tokenizer.folder / "generation_config.json", optional=True)
         names = "temperature", "top_p", "top_k", "repetition_penalty"
         self._defaults = {"temperature": 1.0} | {name: config[name] for name in names if name in config}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -17,7 +17,6 @@ from verifier.task.assessment.assessor import Examined
 from verifier.task.assessment.claim import Claim
 from verifier.task.checks import check_scorable
 from verifier.task.claims import narrowed
-from verifier.task.data import Tokens
 from verifier.task.pipeline import Verifier
 from verifier.task.scoring import own_values, scoring_request
 from verifier.task.transcripts.pairs import PairReader, is_pair
@@ -136,11 +135,7 @@ class TranscriptScorer:
         # A problem with the model's own files is no line's fault, so it is raised from here.
         assessor, info = self._verifier.assessor, self._verifier.scorer.info
         try:
-            check_scorable(
-                cast(Tokens, claim),  # it reads only the ids
-                info.vocab_size,
-                info.context_length,
-            )
+            check_scorable(claim.prompt, claim.generated, info.vocab_size, info.context_length)
         except InvalidEvidence as error:
             return Refused(labels, error.reason), None
         request = scoring_request(claim.prompt, claim.generated, self._top_k)
