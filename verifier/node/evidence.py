@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from verifier.errors import VerifierError
 from verifier.network.builder import Builder
-from verifier.network.errors import AllBuildersFailed
+from verifier.network.errors import AllBuildersFailed, Malformed
 from verifier.node.duty import Duty
 from verifier.node.waiting import Background, Signal, persist
 from verifier.protocol.bundles import Bundle
@@ -73,26 +74,51 @@ class Evidence:
         self.changed.fire()
 
     async def _obtain(self, name: str, size: int, fetch: Callable[[Builder], Awaitable[T]]) -> T:
+        """Passes overlap, so a Builder that hangs does not keep us from asking again one that lagged."""
         duty, clock = self._duty, self._duty.services.clock
         delay = min(
             _HEDGE_SECONDS + size / _BYTES_PER_SECOND,
             max(_HEDGE_SECONDS, clock.seconds_until(duty.deadline) / 8),
         )
-        while True:
+        found: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        busy: set[str] = set()
+
+        async def attempt(builder: Builder) -> T:
+            busy.add(builder.operator)
             try:
-                found = await duty.services.builders.first(
-                    duty.builders, fetch, prefer=duty.announcer, delay=delay
-                )
+                return await fetch(builder)
+            except VerifierError:
+                raise
+            except Exception as error:  # whatever one Builder's answer sets off, the others are still asked
+                raise Malformed(f"its answer caused a {type(error).__name__}") from error
+            finally:
+                busy.discard(builder.operator)
+
+        async def one_pass(idle: list[str]) -> None:
+            try:
+                result = await duty.services.builders.first(idle, attempt, prefer=duty.announcer, delay=delay)
             except AllBuildersFailed as failure:
                 if name not in self.problems:
                     duty.log("not served", logging.WARNING, object=name, error=str(failure))
                 self.problems[name] = next(map(str, failure.invalid.values()), "no Builder serves it")
                 self.changed.fire()
             else:
-                self.problems.pop(name, None)
-                return found
-            # Every block in a short window, and less often in a long one.
-            asked_at = clock.height
-            await clock.tick()
-            while 1 + clock.height - asked_at < min(20, (duty.deadline - clock.height) // 16):
-                await clock.tick()
+                if not found.done():
+                    found.set_result(result)
+
+        async with Background() as background:
+            while not found.done():
+                if idle := [operator for operator in duty.builders if operator not in busy]:
+                    asking = background.start(one_pass(idle))
+                    await asyncio.wait(
+                        [asking, found], timeout=len(idle) * delay, return_when="FIRST_COMPLETED"
+                    )
+                # Every block in a short window, and less often in a long one.
+                asked_at = clock.height
+                while not found.done():
+                    await clock.tick(found)
+                    if 1 + clock.height - asked_at >= min(20, (duty.deadline - clock.height) // 16):
+                        break
+        self.problems.pop(name, None)
+        result: T = found.result()
+        return result
