@@ -37,7 +37,7 @@ async def assess(scoring: Scoring) -> None:
     if not await duty.blob(WORKER_VALUES):  # we committed without them, and the reveal is waiting for them
         assert evidence.values is not None
         await duty.save({WORKER_VALUES: await asyncio.to_thread(pack_values, evidence.values)})
-    if not scoring.saw_values:  # they came late, or the node restarted; the committed values stay as they are
+    if not scoring.saw_values:  # late values, a restart or an engine fault; the commit stays as it is
         await scoring.run(LAST)
     with suppress(TimeoutError):
         async with asyncio.timeout(_INPUT_SECONDS):
