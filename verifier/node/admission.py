@@ -20,6 +20,7 @@ from verifier.task.checks import check_facts
 
 DutyKey = tuple[str, int]
 _MAX_WAITING = 1024
+_MAX_QUERIES = 4  # at a time, so that a flood of announcements cannot crowd out an open duty's own
 
 
 class _Declined(Exception):
@@ -39,6 +40,7 @@ class Admission:
         self._services, self._duties, self._start = services, duties, start
         self._considering: set[DutyKey] = set()
         self._turn = asyncio.Lock()
+        self._queries = asyncio.Semaphore(_MAX_QUERIES)
 
     @property
     def at_risk(self) -> list[DutyRecord]:
@@ -150,7 +152,9 @@ class Admission:
         unknown_until = services.clock.height + 5
         while True:
             try:
-                if window := await services.chain.window(announcement.task_id, announcement.verify_round):
+                async with self._queries:
+                    window = await services.chain.window(announcement.task_id, announcement.verify_round)
+                if window:
                     return window
                 if services.clock.height > unknown_until:
                     raise _Declined("window", "the chain does not know it")
