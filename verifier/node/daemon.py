@@ -134,8 +134,10 @@ class Node:
             if key in self.duties or (record and record.outcome != Outcome.PASSED_OVER):
                 continue
             if record:  # an endpoint had wrongly shown no selection
-                reopened = {"outcome": None, "pruned": False}
-                await services.on_disk(services.journal.update, record, reopened)
+                reopened = {"step": Step.ASSIGNED, "outcome": None, "pruned": False}
+                await services.on_disk(
+                    services.journal.update, record, reopened, height=services.clock.height
+                )
             else:
                 await services.on_disk(
                     services.journal.add, record := DutyRecord(*key, Step.ASSIGNED), services.clock.height

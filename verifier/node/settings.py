@@ -46,7 +46,9 @@ class KeySettings(Section):
 class ChainSettings(Section):
     id: str
     endpoints: Annotated[list[Annotated[str, Field(pattern=r"^https?://")]], Field(min_length=1)]
-    gas_price: Annotated[float, Field(gt=0)] | None = None  # by default the chain's least
+    gas_price: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = (
+        None  # by default the chain's least
+    )
 
 
 class BuilderSettings(Section):
