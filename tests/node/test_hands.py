@@ -7,6 +7,7 @@ import pytest
 from support.node import in_a_loop, rig
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
+from verifier.network.bus import Bus
 
 pytestmark = pytest.mark.skipif(not shutil.which("nats-server"), reason="nats-server is not on PATH")
 WINDOWS = {
@@ -97,3 +98,27 @@ async def test_an_idle_node_confirms_its_support_before_it_lapses(tiny_verifier,
             )
         )
         assert await r.node.services.chain.has_confirmed_support(r.address, 2)
+
+
+@in_a_loop
+async def test_a_stored_hand_is_not_sent_after_a_restart_with_a_cold_model(
+    tiny_verifier, tmp_path, monkeypatch
+):
+    sent = []
+
+    async def lose(_, handraise):
+        sent.append(handraise)
+
+    monkeypatch.setattr(Bus, "raise_hand", lose)
+    windows = WINDOWS | {
+        "open_verify_builder_proposal_window_blocks": 1000,
+        "verify_open_deadline_blocks": 2000,
+    }
+    async with rig(tiny_verifier, tmp_path, **windows) as r:
+        task_id = r.net.submit(r.task())
+        await r.until(lambda: sent)
+        await r.stop()
+        r.engine.ready = False
+        await r.start()
+        await r.until(lambda: r.step(task_id) and r.node.admission.standing)
+        assert len(sent) == 1

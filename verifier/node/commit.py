@@ -20,31 +20,37 @@ from verifier.task.receipt import pack_values
 from verifier.task.scoring import own_values
 
 
+def _every_builder(duty: Duty) -> bytes:
+    return builder_bitmap(range(len(duty.builders)), len(duty.builders))
+
+
 async def read_peers(duty: Duty) -> tuple[Peers, bool]:
     """What the other Verifiers have done, and whether our own report is on chain."""
     chain, others = duty.services.chain, [operator for operator in duty.selected if operator != duty.operator]
-    commits = await together(
-        *(chain.commit(duty.task_id, duty.verify_round, operator) for operator in others)
-    )
+    commits = await together(*(duty.row(chain.commit, operator) for operator in others))
     silent = {operator for operator, commit in zip(others, commits, strict=True) if not commit}
+    # The reference names only the Builder that served it invalid data, which need not confirm anything.
     reporters = {
-        report.verifier_operator_address for report in await chain.reports(duty.task_id, duty.verify_round)
+        report.verifier_operator_address
+        for report in await duty.row(chain.reports) or ()
+        if report.unavailable_task_builder_bitmap == _every_builder(duty)
     }
     return Peers(
         len(duty.selected), len(others) - len(silent), len(silent & reporters)
     ), duty.operator in reporters
 
 
-def _situation(scoring: Scoring, decide_at: int) -> Situation:
-    evidence = scoring.evidence
+def _situation(scoring: Scoring, decide_at: int, report_landed: bool) -> Situation:
+    duty, evidence, height = scoring.duty, scoring.evidence, scoring.duty.services.clock.height
     scorable = bool(evidence.output and evidence.tokens and not scoring.unscorable)
     return Situation(
         scorable=scorable,
         sound=scorable and evidence.values is not None and not scoring.not_the_decode,
         hopeless=scoring.unscorable is not None,
         scored=scoring.is_done,
-        reported=bool(scoring.duty.record.reported),
-        time_to_decide=scoring.duty.services.clock.height >= decide_at,
+        reported=bool(duty.record.reported),
+        time_to_decide=height >= decide_at,
+        report_is_lost=not report_landed and 2 * height >= decide_at + duty.deadline,
     )
 
 
@@ -57,11 +63,11 @@ async def prepare_commit(scoring: Scoring) -> None:
         background.start(scoring.run(duty.deadline))
         sending: asyncio.Task[None] | None = None
         while clock.height < duty.deadline:
-            changed, now = evidence.changed.next, _situation(scoring, decide_at)
+            changed, now = evidence.changed.next, _situation(scoring, decide_at, report_landed)
             if now.reported or (not now.sound and (now.scored or now.hopeless or now.time_to_decide)):
                 with suppress(Unavailable):  # what was last seen stands
                     peers, report_landed = await read_peers(duty)
-            action = decide(_situation(scoring, decide_at), peers)
+            action = decide(_situation(scoring, decide_at, report_landed), peers)
             if action == Action.COMMIT:
                 return await _store_commit(scoring)
             if action == Action.REPORT:
@@ -80,9 +86,10 @@ async def prepare_commit(scoring: Scoring) -> None:
 
 
 async def _send_report(duty: Duty) -> None:
-    everyone = builder_bitmap(range(len(duty.builders)), len(duty.builders))
     try:
-        await duty.services.sender.report(duty.task_id, duty.verify_round, everyone, duty.deadline)
+        await duty.services.sender.report(
+            duty.task_id, duty.verify_round, _every_builder(duty), duty.deadline
+        )
     except Unavailable as error:
         duty.log("the report was not sent", logging.WARNING, error=str(error))
 

@@ -43,7 +43,7 @@ class Delivery:
                 await clock.tick()
             while True:
                 is_late = clock.height > self.deadline  # read first: the state may be a block behind
-                if (row := await duty.ask(on_chain, duty.verify_round, duty.operator)) or is_late:
+                if (row := await duty.ask_row(on_chain, duty.operator)) or is_late:
                     return row
                 await clock.tick()
 

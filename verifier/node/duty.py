@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from verifier.network.candidacy import Candidacy
 from verifier.network.chain import Chain
 from verifier.network.directory import Builders
+from verifier.network.errors import NotYet
 from verifier.network.identity import Identity
 from verifier.network.sender import Sender
 from verifier.node.clock import Clock
@@ -86,6 +87,16 @@ class Duty:
     async def ask(self, query: Callable[..., Awaitable[T]], *args: object) -> T:
         """A chain query about this Task, however long the chain takes to answer."""
         return await persist(partial(query, self.task_id, *args), "a chain query", fields=self.labels)
+
+    async def row(self, query: Callable[..., Awaitable[T]], *args: object) -> T | None:
+        """One try for a row of this round. A stage that the chain has not reached has no rows."""
+        try:
+            return await query(self.task_id, self.verify_round, *args)
+        except NotYet:
+            return None
+
+    async def ask_row(self, query: Callable[..., Awaitable[T]], *args: object) -> T | None:
+        return await persist(partial(self.row, query, *args), "a chain query", fields=self.labels)
 
     async def save(
         self, blobs: Mapping[str, bytes | None] | None = None, detail: str = "", **changes: Any

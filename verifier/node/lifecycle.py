@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import logging
 from functools import partial
 
+from verifier.network.views import VerifierAssignment
 from verifier.node.archive import WITHOUT_VALUES, assess, keep_receipt
 from verifier.node.commit import prepare_commit, read_peers
 from verifier.node.delivery import Delivery
@@ -24,25 +26,35 @@ class _ForeignCommit(Exception):
 
 
 async def serve(duty: Duty) -> None:
-    if not duty.record.facts and not await _await_selection(duty):
+    assignment = None
+    if not duty.record.facts and not (assignment := await _await_selection(duty)):
         return await duty.save(
             step=Step.CLOSED, outcome=Outcome.PASSED_OVER, pruned=True, detail=Outcome.PASSED_OVER
         )
     try:
+        if assignment:
+            await _store_selection(duty, assignment)
         await _commit_and_reveal(duty)
     except _ForeignCommit:
         await duty.services.on_disk(duty.services.journal.set_meta, foreign_commit=duty.record.task_id)
         detail = f"{Outcome.FOREIGN}: the chain holds a commit that this journal did not make"
         return await duty.save(step=Step.CLOSED, outcome=Outcome.FOREIGN, detail=detail)
+    except Exception as error:
+        # It is tried again while that can help. After that it would only hold a place, and hold up a drain.
+        if not duty.record.at_risk or not await _closed_round(duty):
+            raise
+        duty.log("the round closed while the duty was failing", logging.ERROR, error=str(error))
     return await _await_close(duty)
 
 
-async def _await_selection(duty: Duty) -> bool:
+async def _await_selection(duty: Duty) -> VerifierAssignment | None:
     services, clock, record = duty.services, duty.services.clock, duty.record
     async with Background() as background:
         if record.handraise and services.candidacy:
             handraise = Handraise.model_validate_json(record.handraise)
-            if clock.height < handraise.expiry_height:
+            # After a restart the model is cold, and a hand that may never have left is better kept down.
+            is_warm = services.models.engine((handraise.model_id, handraise.profile_version))
+            if is_warm and clock.height < handraise.expiry_height:
                 raise_hand = partial(services.candidacy.raise_hand, handraise)
                 background.start(persist(raise_hand, "raising a hand", fields=duty.labels))
         while True:
@@ -51,8 +63,11 @@ async def _await_selection(duty: Duty) -> bool:
             if (assignment := task.verifiers(duty.verify_round) if task else None) or is_late:
                 break
             await clock.tick()
-    if not assignment or duty.operator not in assignment.operators:
-        return False
+    return assignment if assignment and duty.operator in assignment.operators else None
+
+
+async def _store_selection(duty: Duty, assignment: VerifierAssignment) -> None:
+    services = duty.services
     facts = await duty.ask(services.chain.task_facts, duty.verify_round)
     builders = await duty.ask(services.chain.task_builders)
     verifier = await services.models.verifier((facts.model_id, facts.profile_version))
@@ -67,7 +82,6 @@ async def _await_selection(duty: Duty) -> bool:
         selected_height=assignment.open_verify_height,
         commit_deadline=assignment.commit_deadline_height,
     )
-    return True
 
 
 async def _commit_and_reveal(duty: Duty) -> None:
@@ -80,7 +94,7 @@ async def _commit_and_reveal(duty: Duty) -> None:
         if not duty.record.assessment:  # which is stored only after the Worker's values
             scoring = Scoring(duty, Evidence(duty, profile, background), verifier)
             if not duty.record.signed_commit:
-                if await duty.ask(services.chain.commit, duty.verify_round, duty.operator):
+                if await duty.ask_row(services.chain.commit, duty.operator):
                     raise _ForeignCommit
                 await prepare_commit(scoring)
                 if not duty.record.signed_commit:
@@ -172,7 +186,7 @@ async def _land_reveal(duty: Duty, reveal: ResultReceipt) -> bool:
 async def _closed_round(duty: Duty) -> str | None:
     """The round's verdict once it has closed. The chain may have cleaned it up while we were down."""
     chain = duty.services.chain
-    if state := await duty.ask(chain.verification_round, duty.verify_round):
+    if state := await duty.ask_row(chain.verification_round):
         return (state.verdict or "UNRESOLVED") if state.closed_height else None
     task = await duty.ask(chain.task)
     return None if task and task.active else "UNKNOWN"

@@ -41,6 +41,7 @@ class Situation:
     scored: bool
     reported: bool
     time_to_decide: bool
+    report_is_lost: bool = False  # half the last margin has gone, and no report of ours is on chain
 
 
 def decide(now: Situation, peers: Peers) -> Action:
@@ -48,7 +49,7 @@ def decide(now: Situation, peers: Peers) -> Action:
 
     Our own faults appear here only as `scored` staying false, so they never lead to a report.
     """
-    stays_excused = now.reported and peers.confirm_our_report
+    stays_excused = now.reported and not now.report_is_lost and peers.confirm_our_report
     if (now.sound and not stays_excused) or (now.scorable and peers.rule_out_a_report):
         return Action.COMMIT if now.scored else Action.WAIT
     return Action.REPORT if not now.reported and (now.hopeless or now.time_to_decide) else Action.WAIT
