@@ -29,6 +29,7 @@ from verifier.models.profiles import ModelProfile
 from verifier.task.pipeline import Verifier
 
 SMALL_TASK = 64  # tokens of prompt, and of output
+WARM_ROUNDS = 9
 HOST_TASKS = 16  # of 512 + 512 tokens, on every device
 
 
@@ -120,7 +121,8 @@ class _Session:
     def measure(self, workloads: list[str], weights: str, largest: bool) -> Report:
         info, runner = self._engine.info, self._engine.runner
         report = Report(weights, self._top_k, torch.get_num_threads(), info.stack)
-        self._verify(self._verifier, self._tokens.round("chat"))
+        # Long enough for the allocator and the prefix cache to reach the state of a running node.
+        self._verify(self._verifier, [one for _ in range(WARM_ROUNDS) for one in self._tokens.round("chat")])
         for name in workloads:
             self._announce(f"Timing {name}")
             if name == MULTI_TURN:

@@ -21,7 +21,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "chat": Workload(((512, 512),) * 4, 24, 2),
+    "chat": Workload(((512, 512),) * 4, 24, 4),
     "long-prompt": Workload(((8192, 128),), 8, 1),
     "long-output": Workload(((128, 4096),), 16, 2),
     "mixed": Workload(

@@ -24,7 +24,7 @@ from verifier_kernels.twins import BLOCK
 
 log = logging.getLogger(__name__)
 
-BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 CLOSED = "the engine is closed"
 
 
