@@ -11,7 +11,9 @@ import uvicorn
 from starlette.applications import Starlette
 
 from verifier.errors import BadInput
+from verifier.network.hedge import cancel
 from verifier.node.daemon import Node
+from verifier.node.duty import Services
 from verifier.node.journal import Journal
 from verifier.node.logs import event
 from verifier.node.metrics import Metrics, observability_app
@@ -56,21 +58,31 @@ async def run_node(settings: Settings, key: SigningKey, stop: asyncio.Event) -> 
     def obstacles() -> dict[str, str]:
         return node.admission.obstacles() if node else {"starting": "the chain has not been reached yet"}
 
-    with Journal(settings.state_dir) as journal:
+    async def serve(journal: Journal) -> None:
+        nonlocal node
         async with (
             _serving(observability_app(metrics, obstacles), settings.metrics) as address,
             open_services(settings, key, journal, metrics) as services,
         ):
+            await _check_profiles(services)
             node = Node(services)
-            await _check_profiles(node)
             event("started", operator=settings.operator, chain_id=settings.chain.id, metrics=address)
             await node.run(stop)
+
+    with Journal(settings.state_dir) as journal:
+        is_at_risk = any(record.at_risk for record in journal.open_duties())
+        serving, stopping = asyncio.create_task(serve(journal)), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done() or node or is_at_risk:  # otherwise it is still starting, with nothing to drain
+                await serving
+        finally:
+            await cancel(serving, stopping)
     event("stopped")
 
 
-async def _check_profiles(node: Node) -> None:
+async def _check_profiles(services: Services) -> None:
     """A wrong Profile stops the start, unless stopping would abandon a duty."""
-    services = node.services
     if not await services.on_disk(services.journal.open_duties):
         for key in services.models.configured:
             await services.models.verifier(key)
