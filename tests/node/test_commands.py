@@ -12,6 +12,8 @@ from support.node import in_a_loop, rig
 from support.tasks import run_verifier
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
+from verifier.node.journal import Journal
+from verifier.node.process import run_node
 
 LONG = {"commit_window_blocks": 4000, "reveal_window_blocks": 4000, "start": False}
 
@@ -114,6 +116,28 @@ async def test_doctor_passes_a_fit_node_and_gives_each_problem_its_fix(tiny_veri
             "jail": "FAIL",
             "device": "WARN",
         }
+
+
+@in_a_loop
+async def test_a_node_that_waits_for_the_chain_with_no_duty_stops_when_asked(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path) as r, httpx.AsyncClient(trust_env=False) as client:
+        await r.stop()
+        r.net.faults.endpoints_down, stop = {0, 1}, asyncio.Event()
+        running = asyncio.create_task(run_node(r.settings, r.folder.operator.service_key, stop))
+        await r.net.blocks(5)
+        assert (await r.folder.obstacles(client), running.done()) == ({"starting"}, False)
+        stop.set()
+        await running
+
+
+def test_a_damaged_journal_gives_an_error_and_no_traceback(tmp_path):
+    with Journal(tmp_path):
+        pass
+    whole = (path := tmp_path / "journal.sqlite").read_bytes()
+    path.write_bytes(whole[:4096].ljust(len(whole), b"\xff"))
+    done = run_verifier("board", "--state-dir", tmp_path, "--json")
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "journal" in json.loads(done.stdout)["error"]
 
 
 def test_help_and_status_import_nothing_heavy():

@@ -70,6 +70,8 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(config):
         (CONFIG.encode("utf-16"), "not UTF-8"),
         (CONFIG.replace("endpoints", "endpoint").encode(), "chain.endpoint"),
         (CONFIG.replace(OPERATOR, OPERATOR[:-1]).encode(), "Bech32"),
+        (CONFIG.replace('"profile"', r'"a\u0000b"').encode(), "null character"),
+        (CONFIG.replace("[chain]", "[chain]\ngas_price = inf").encode(), "finite"),
         (b"operator = ", "not valid TOML"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
     ],

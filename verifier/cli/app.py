@@ -1,6 +1,7 @@
 """The `verifier` command. Each command imports what it needs when it runs, so that this stays quick."""
 
 import os
+import sqlite3
 import sys
 
 import typer
@@ -26,7 +27,7 @@ from verifier.cli import (
     trace,
 )
 from verifier.cli.common import emit, error_document, note
-from verifier.errors import VerifierError
+from verifier.errors import BadInput, VerifierError
 
 app = typer.Typer(
     help="A Verifier node for the TrueOpen inference network.",
@@ -62,8 +63,14 @@ def main() -> None:
         app()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except sqlite3.Error as error:
+        _fail(BadInput(f"the journal cannot be used: {error}"))
     except (VerifierError, OSError) as error:
-        note(f"error: {error}")
-        if "--json" in sys.argv:
-            emit(error_document(error))
-        sys.exit(error.exit_code if isinstance(error, VerifierError) else 2)
+        _fail(error)
+
+
+def _fail(error: Exception) -> None:
+    note(f"error: {error}")
+    if "--json" in sys.argv:
+        emit(error_document(error))
+    sys.exit(error.exit_code if isinstance(error, VerifierError) else 2)

@@ -1,5 +1,6 @@
 """A Profile together with its manifest, and the folder that stores the two."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.resources import files
@@ -79,7 +80,8 @@ def bundled_names() -> list[str]:
 
 def load_profile(name_or_path: str | Path) -> ModelProfile:
     """A bundled name, a Profile folder, its profile.json, or a bare manifest."""
-    name, path = str(name_or_path).lower(), Path(name_or_path).expanduser()
+    name = str(name_or_path).lower()
+    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111, since Path's own raises for an unknown user
     if isinstance(name_or_path, str) and name in bundled_names():
         path = BUNDLED / name
     if not path.exists():

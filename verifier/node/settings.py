@@ -1,5 +1,6 @@
 """The node's settings: flags, then VERIFIER_* variables, then one TOML file."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,7 +24,10 @@ DEFAULT_CONFIG = Path("verifier.toml")
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("base", ".")) / path.expanduser()
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a null character")
+    expanded = os.path.expanduser(path)  # noqa: PTH111, since Path's own raises for an unknown user
+    return Path((info.context or {}).get("base", "."), expanded)
 
 
 def _lower(value: object) -> object:
