@@ -41,7 +41,8 @@ def show_receipt(receipt: "Receipt") -> None:
     typer.secho(f"{receipt.verdict}  Task {receipt.task_id.hex()}", bold=True)
     typer.echo(
         f"{summary.finite_count:,} tokens compared and {summary.missing_compared_count:,} missing; "
-        f"a PASS needs at least {bounds.pass_min_finite_count} and at most {bounds.pass_max_missing_compared_count}.\n"
+        f"a PASS needs at least {bounds.pass_min_finite_count} "
+        f"and at most {bounds.pass_max_missing_compared_count}.\n"
     )
     show_table(("metric", "value", "PASS bound", "REJECT bound", ""), *rows)
     typer.echo()

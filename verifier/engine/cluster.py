@@ -37,9 +37,7 @@ class Placement:
 
     def __post_init__(self) -> None:
         if not find_spec("ray"):
-            raise BadInput(
-                "the ray engine needs the ray extra. In the project's folder: pip install '.[ray]'"
-            )
+            raise BadInput("this needs the ray extra. In the project's folder: pip install '.[ray]'")
         if self.address is not None and not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", self.address):
             raise BadInput(f"the Ray address {self.address!r} is not the head's HOST:PORT")
         if self.replicas is not None and not 1 <= self.replicas <= MOST_REPLICAS:

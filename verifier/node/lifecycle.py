@@ -18,7 +18,7 @@ from verifier.node.scoring import Scoring
 from verifier.node.waiting import Background, persist
 from verifier.protocol.messages import Handraise, ResultReceipt, VerifyCommit
 
-_GRACE_SECONDS = 5  # for the assessment and the upload, once the reveal has landed
+_GRACE_SECONDS = 5  # for the assessment and the upload, once the reveal has landed; more for a long Task
 
 
 class _ForeignCommit(Exception):
@@ -123,7 +123,7 @@ async def _commit_and_reveal(duty: Duty) -> None:
         chores.append(background.start(upload_bundle(duty, reveal)))
         if duty.record.step == Step.COMPARED and not await _land_reveal(duty, reveal):
             return
-        await asyncio.wait(chores, timeout=_GRACE_SECONDS)
+        await asyncio.wait(chores, timeout=_GRACE_SECONDS + duty.record.tokens / 1000)
         await keep_receipt(duty, verifier.model, compared)
 
 
