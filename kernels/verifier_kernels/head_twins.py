@@ -59,11 +59,11 @@ def weigh_logits(logits: Tensor, emitted: Tensor, best: Tensor, temperature: flo
     sums, masks = [], None
     for part, x in _in_float32(logits):
         if masks is None:
-            masks = x.new_empty(2, *x.shape)
+            masks = x.new_empty(len(x), 2, x.shape[1])  # rows first, so that each stays with its thread
             emitted, best = (pad(column, (0, len(x)))[:, None] for column in (emitted, best))
         rows = slice(part.start, part.start + len(x))
-        torch.lt(x, emitted[rows], out=masks[0])
-        count = torch.gt(x, emitted[rows], out=masks[1]).sum(1)
+        torch.lt(x, emitted[rows], out=masks[:, 0])
+        count = torch.gt(x, emitted[rows], out=masks[:, 1]).sum(1)
         weights = x.sub_(best[rows]).mul_(LOG2_E / temperature).exp2_()
-        sums.append(torch.stack([weights.sum(1), *masks.mul_(weights).sum(2), count], 1))
+        sums.append(torch.stack([weights.sum(1), *masks.mul_(weights[:, None]).sum(2).t(), count], 1))
     return torch.cat(sums)[: len(logits)]
