@@ -48,6 +48,13 @@ def test_a_profile_is_timed_on_its_own_weights_and_only_multi_turn_reuses_a_pref
     assert "chat" in bench(*arguments).stdout
 
 
+def test_another_engine_is_timed_beside_the_one_in_process(monkeypatch):
+    monkeypatch.setitem(SHAPES, "tiny", TINY)
+    arguments = "--shape", "tiny", "--workload", "chat", "--no-transformers", "--engine", "supervised"
+    (row,) = json.loads(bench(*arguments, "--json").stdout)["rows"]
+    assert 0 < row["one_engine"] != row["ours"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -55,6 +62,7 @@ def test_a_profile_is_timed_on_its_own_weights_and_only_multi_turn_reuses_a_pref
         (["--workload", "poetry"], "the workloads are"),
         (["--shape", "qwen3-8b", "--profile", "smollm2-135m"], "give one of them"),
         (["--model", "."], "needs --profile"),
+        (["--replicas", "2"], "for the ray engine"),
     ],
 )
 def test_a_bad_choice_names_the_good_ones(arguments, cause):

@@ -23,6 +23,7 @@ from verifier.engine.architecture import DTYPES, Config, read_json
 from verifier.engine.device import choose_device
 from verifier.engine.interface import Request
 from verifier.engine.local import LocalEngine
+from verifier.engine.replica import Build, local_engine
 from verifier.engine.runner import PackedRunner
 from verifier.errors import VerifierError
 from verifier.models.profiles import ModelProfile
@@ -44,6 +45,7 @@ class Row:
     computed_share: float  # of the tokens, which did not come from the prefix cache
     floor: float | None = None
     transformers: float | None = None
+    one_engine: float | None = None  # the in-process rate, when `ours` is that of another engine
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Report:
     top_k: int
     threads: int
     stack: dict[str, str]
+    replicas: int = 1
     rows: list[Row] = field(default_factory=list)
     multi_turn: Row | None = None
     small_task_ms: float = 0  # from submitting 64 + 64 tokens to the engine until its scores are back
@@ -77,9 +80,13 @@ def run_benchmark(
     repeats: int = 3,
     largest: bool = False,
     with_transformers: bool = True,
+    place: Callable[[Build], Build] | None = None,
     announce: Callable[[str], None] = lambda step: None,
 ) -> Report:
-    """`model` is a Profile with its real weights, or the content of a config.json, given random ones."""
+    """`model` is a Profile with its real weights, or the content of a config.json, given random ones.
+
+    With `place`, our rates are timed again on the engine that it makes. The rest stay those of one device.
+    """
     chosen, names = choose_device(device), list(workloads)
     with ExitStack() as stack:
         if isinstance(model, ModelProfile):
@@ -99,7 +106,14 @@ def run_benchmark(
             torch.cuda.empty_cache()  # the two models may not fit together
         announce("Loading and warming up")
         weights = "real" if model is verifier.model else "random"
-        report = _Session(verifier, repeats, announce).measure(names, weights, largest)
+        session = _Session(verifier, repeats, announce)
+        report = session.measure(names, weights, largest)
+        if place:
+            build = partial(LocalEngine, random_shape=model) if isinstance(model, dict) else local_engine
+            with Verifier(
+                verifier.model, model_dir=verifier.folder, device=device, engine=place(build)
+            ) as other:
+                session.measure_again(report, other)
     for row in report.rows:
         row.transformers = plain.get(row.workload)
     return report
@@ -145,6 +159,18 @@ class _Session:
             added = assessment_seconds(self._tokens, info, self._device, dtype, self._top_k)
             report.assessment_share = added * chat.ours / 2  # half of chat's tokens are generated
         return report
+
+    def measure_again(self, report: Report, other: Verifier) -> None:
+        """Each replica gets as much work as the one engine had."""
+        report.replicas = other.scorer.info.batch_tokens // self._engine.info.batch_tokens
+        for row in filter(None, (*report.rows, report.multi_turn)):
+            self._announce(f"Timing {row.workload} on {report.replicas} replicas")
+            runs = [
+                [sequence for _ in range(report.replicas) for sequence in self._tokens.run(row.workload)]
+                for _ in range(self._repeats)
+            ]
+            row.one_engine, row.tasks, row.tokens = row.ours, len(runs[0]), count_tokens(runs[0])
+            row.ours = row.tokens / median(self._verify(other, run) for run in runs)
 
     def _verify(self, verifier: Verifier, sequences: list[Sequence]) -> float:
         """Seconds from the Tasks' bytes to their finished results."""

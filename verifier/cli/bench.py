@@ -1,11 +1,13 @@
 """`verifier bench`."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from verifier.cli.common import Device, Json, ModelDir, OptionalProfile, emit, note, show_table
+from verifier.cli.engines import Engine, RayAddress, Replicas
 from verifier.engine.shapes import SHAPES
 from verifier.errors import BadInput
 
@@ -29,6 +31,9 @@ def bench(
     transformers: Annotated[bool, typer.Option(help="Time plain transformers too.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many runs.")] = 3,
     device: Device = None,
+    engine: Engine = None,
+    ray_address: RayAddress = None,
+    replicas: Replicas = None,
     as_json: Json = False,
 ) -> None:
     """Time Task bytes to finished result, beside plain transformers and the matmul floor."""
@@ -43,6 +48,12 @@ def bench(
     workloads = dict.fromkeys(name.lower() for name in workload or NAMES)
     if unknown := workloads.keys() - set(NAMES):
         raise BadInput(f"there is no workload {min(unknown)!r}; the workloads are {', '.join(NAMES)}")
+
+    from verifier.engine.factory import placed
+    from verifier.engine.replica import local_engine
+
+    place = partial(placed, engine=engine or "local", address=ray_address, replicas=replicas)
+    is_local = place(local_engine) is local_engine  # which also refuses a wrong choice before any timing
 
     from verifier.bench.run import run_benchmark
     from verifier.engine.device import choose_device
@@ -59,6 +70,7 @@ def bench(
         repeats=repeats,
         largest=largest,
         with_transformers=transformers,
+        place=None if is_local else place,
         announce=note,
     )
     if as_json:
@@ -93,6 +105,8 @@ def _show(name: str, report: "Report") -> None:
         ("A 128-token Task", f"{report.small_task_ms:.1f} ms in the engine"),
         ("Host work", f"{report.host_us_per_token:.1f} µs a generated token"),
     ]
+    if report.replicas > 1:
+        facts.append(("Replicas", f"{report.replicas} for our rates; every other figure is one device's"))
     if turns := report.multi_turn:
         facts.append(
             ("Multi-turn", f"{turns.ours:,.0f} Task tokens/s, computing {turns.computed_share:.0%} of them")

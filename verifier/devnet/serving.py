@@ -1,6 +1,7 @@
 """HTTP servers on loopback that share the caller's event loop, and can be made unreachable."""
 
 import asyncio
+import logging
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -49,6 +50,10 @@ def self_signed(path: Path, *, names_host: bool = False) -> Certificate:
     return Certificate(context, certificate.decode(), pin)
 
 
+def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+
 @asynccontextmanager
 async def serve(
     app: ASGIApp, is_down: Callable[[], bool], tls: ssl.SSLContext | None = None, port: int = 0
@@ -65,6 +70,9 @@ async def serve(
     # uvicorn's own Server would take over the process's signals and logging.
     config = Config(app, log_config=None, access_log=False, proxy_headers=False, ws="none", interface="asgi3")
     config.timeout_keep_alive = 120  # beyond any client's, so that no request meets a closing connection
+    # A client that is killed or hangs up is routine here, and both libraries would remark on each one.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
+    logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
     state = ServerState()
     server = await asyncio.get_running_loop().create_server(
         lambda: Connection(config, state, {}), HOST, port, ssl=tls

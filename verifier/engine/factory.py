@@ -19,14 +19,20 @@ def engine_factory(
     engine: str, verify: VerifyFolder, *, address: str | None = None, replicas: int | None = None
 ) -> Build:
     """`verify` is `partial(verified_folder, model)`. It is pickled, and runs before every load elsewhere."""
-    name, build = engine.lower(), partial(_verified_engine, verify)
+    build = local_engine if engine.lower() == "local" else partial(_verified_engine, verify)
+    return placed(build, engine, address, replicas)
+
+
+def placed(build: Build, engine: str, address: str | None, replicas: int | None) -> Build:
+    """`build`, called in this process, in a child, or in each Ray replica."""
+    name = engine.lower()
     if name == "ray":
         return partial(ClusterEngine, placement=Placement(address, replicas), build=build)
     if name not in ("local", "supervised"):
         raise BadInput(f"there is no engine {engine!r}; the engines are local, supervised and ray")
     if address is not None or replicas is not None:
         raise BadInput(f"a Ray address and a number of replicas are for the ray engine, not the {name} one")
-    return local_engine if name == "local" else partial(SupervisedEngine, build=build)
+    return build if name == "local" else partial(SupervisedEngine, build=build)
 
 
 def _verified_engine(verify: VerifyFolder, config: EngineConfig) -> Scorer:
