@@ -18,15 +18,18 @@ from support.engines import (
     assert_same_bits,
     finish,
     ids,
-    open_engine,
     request,
     score,
 )
-from verifier.engine import linear
+from support.kernels import attend
+from verifier.engine import flash, linear
+from verifier.engine.architecture import parse_architecture
 from verifier.engine.interface import EngineConfig, Request, Sampling
 from verifier.engine.loading import load_runner
 from verifier.engine.loop import Loop
+from verifier.engine.shapes import SHAPES
 from verifier_kernels.activation import Activation
+from verifier_kernels.operations import TWINS
 
 SAMPLING = Sampling(0.8, 3, presence_penalty=0.5)
 MODELS = [
@@ -145,9 +148,13 @@ def test_a_library_whose_rows_depend_on_the_batch_is_given_fixed_slabs(monkeypat
     assert torch.equal(layer(Activation(x[16:80])), layer(Activation(x))[16:80])
 
 
-@pytest.mark.gpu
-def test_graphs_pass_their_trial(tmp_path):
-    folder = quantise_blocks(save_tiny(tmp_path, "qwen3_5", dtype="bfloat16", **WIDE_HYBRID))
-    with open_engine(folder, "cuda") as engine:
-        assert engine.runner.graphs.sizes == list(range(64, 513, 64))
-        assert "slabs" not in engine.info.stack["matmul"]
+@pytest.mark.parametrize(("drift", "name"), [(0, "flash+cudnn"), (1e-5, "flash")])
+def test_cudnn_is_not_used_if_a_query_depends_on_its_row(monkeypatch, drift, name):
+    def cudnn(q, k, v):
+        out, lse = attend(q, k, v, causal=False)
+        return out, lse + drift * torch.arange(len(q))
+
+    monkeypatch.setattr(flash, "flash", lambda q, k, v, *_: attend(q, k, v, causal=True))
+    monkeypatch.setattr(flash, "cudnn", cudnn)
+    shape = replace(parse_architecture(SHAPES["smollm2-135m"]), context_length=128)
+    assert flash.choose_flash(TWINS, shape, torch.device("cpu"), torch.bfloat16, 32).name == name

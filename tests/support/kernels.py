@@ -76,7 +76,10 @@ def target_hopper():
     """Make every launch compile its kernel for an H100, with the real specialisation, and run nothing."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    import fla.ops.gated_delta_rule  # noqa: F401  (it must look for a device before there seems to be one)
+    import fla.utils  # it must look for a device before there seems to be one
+
+    fla.utils.IS_TF32_SUPPORTED = True  # which chooses the solver that an H100 runs
+    import fla.ops.gated_delta_rule
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
@@ -96,7 +99,7 @@ def target_hopper():
     _stand_in_for_cuda_libraries()
 
 
-def _attend(q, k, v, causal):
+def attend(q, k, v, causal):
     """[positions, heads, size], one query at a time so that none depends on the others."""
     k, v = (
         x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1).contiguous() for x in (k, v)
@@ -119,13 +122,13 @@ def _stand_in_for_cuda_libraries():
         assert most_queries >= max(2, query_bounds.diff().max()) and most_keys >= key_bounds.diff().max()
         out, lse = torch.full_like(q, torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
         for (a, b), (c, d) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
-            out[a:b], lse[:, a:b] = _attend(q[a:b], k[c:d], v[c:d], causal)
+            out[a:b], lse[:, a:b] = attend(q[a:b], k[c:d], v[c:d], causal)
         return out, lse, nothing, nothing, nothing
 
     def cudnn(q, k, v, bias, with_lse):
         assert bias is None and with_lse
         CUDNN_PLANS.add(tuple((x.shape, x.stride()) for x in (q, k, v)))
-        out, lse = _attend(*(x[0].transpose(0, 1) for x in (q, k, v)), causal=False)
+        out, lse = attend(*(x[0].transpose(0, 1) for x in (q, k, v)), causal=False)
         return (
             out.transpose(0, 1)[None],
             lse[None, ..., None],

@@ -2,7 +2,6 @@
 
 from concurrent.futures import Future
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 import torch
@@ -56,4 +55,6 @@ def assessment_seconds(
         chunks = [Chunk(new_job(request, Future(), 0), 0, rows)]
         return seconds(lambda: reduce_chunks(ops, chunks, logits, lambda x: x, rows), device)
 
-    return median(timed(assessed) - timed(plain) for _ in range(TRIALS)) / rows
+    # The best of each, because one interruption would swamp so small a difference.
+    with_them, without = np.min([(timed(assessed), timed(plain)) for _ in range(TRIALS)], axis=0)
+    return float(with_them - without) / rows

@@ -106,13 +106,14 @@ def _try_cudnn(
     if not (out - expected).float().norm() <= 0.02 * expected.float().norm():  # a few roundings of 2^-9
         raise RuntimeError("its result differs from FlashAttention's")
 
-    sizes = {tile // 16, tile // 4, tile}
+    sizes, moved = {tile // 16, tile // 4, tile}, q.roll(1, 0)  # a cut moves a query to another row
     for length in (tile << power for power in range((longest // tile).bit_length())):
         whole, whole_lse = cudnn(q, keys[:length], values[:length])
-        for size in sizes - {tile}:
-            part, part_lse = cudnn(q[1 : size + 1], keys[:length], values[:length])
-            if not (
-                torch.equal(part, whole[1 : size + 1]) and torch.equal(part_lse, whole_lse[:, 1 : size + 1])
-            ):
+        whole, whole_lse = whole.roll(1, 0), whole_lse.roll(1, 1)
+        for size in sorted(sizes):
+            part, part_lse = cudnn(moved[:size], keys[:length], values[:length])
+            if not (torch.equal(part, whole[:size]) and torch.equal(part_lse, whole_lse[:, :size])):
                 sizes.remove(size)
+        if tile not in sizes:
+            raise RuntimeError("a query's result depends on its row")
     return tuple(sorted(sizes))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -78,11 +79,17 @@ class Graphs:
         captured.graph.replay()
         return captured.hidden, captured.kv, batch.rows
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Torch's default is one for the whole process, on whichever device came first. Graphs captured on
+        one stream also share a cuBLAS workspace, which another engine's graphs would take with them."""
+        return torch.cuda.Stream(self._decoder.device)
+
     def _record(self, inputs: Inputs) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         self._decoder.forward(inputs)  # libraries choose and load their kernels outside the capture
         graph = torch.cuda.CUDAGraph()
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             hidden, kv = self._decoder.forward(inputs)
         return graph, hidden, kv
 
