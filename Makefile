@@ -24,7 +24,7 @@ gpu-check:
 	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a CUDA device')"
 	$(RUN) -m pytest -m gpu tests/kernels tests/engine
 	$(RUN) -m verifier bench --shape qwen3-8b
-	$(RUN) -m verifier bench --shape qwen3.8-27b-fp8
+	$(RUN) -m verifier bench --shape qwen3.8-27b-fp8 --largest
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
