@@ -102,13 +102,13 @@ def run_benchmark(
             # First, before the engine tunes the process; and on a thread whose OpenMP workers end with it.
             with ThreadPoolExecutor(1) as thread:
                 plain = thread.submit(plain_rates, config, chosen, top_k, compared, repeats).result()
-            gc.collect()
-            torch.cuda.empty_cache()  # the two models may not fit together
+            _free_the_device()
         announce("Loading and warming up")
         weights = "real" if model is verifier.model else "random"
         session = _Session(verifier, repeats, announce)
         report = session.measure(names, weights, largest)
         if place:
+            _free_the_device()
             build = partial(LocalEngine, random_shape=model) if isinstance(model, dict) else local_engine
             with Verifier(
                 verifier.model, model_dir=verifier.folder, device=device, engine=place(build)
@@ -117,6 +117,12 @@ def run_benchmark(
     for row in report.rows:
         row.transformers = plain.get(row.workload)
     return report
+
+
+def _free_the_device() -> None:
+    """Two copies of the model may not fit together."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class _Session:
