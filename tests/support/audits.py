@@ -99,7 +99,7 @@ class Bench:
         """`ours` makes the Verifier's values from the Worker's."""
         self._count += 1
         ids, profile = self.encode(text), self.model.profile
-        worker = random_values(self._count, ids, profile.required_top_k, blank=blank)
+        worker = random_values(0, ids, profile.required_top_k, blank=blank)
         generation = made_up_generation(
             self.tokenizer, profile.required_top_k, self.encode(PROMPT), ids, values=worker
         )
