@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from verifier.errors import BadInput
 from verifier.files import read_bounded, write_file
-from verifier.protocol.records import Record, explain
+from verifier.protocol.records import Record, explain, json_value
 
 MAX_DOCUMENT_BYTES = 4 << 20
 
@@ -30,15 +30,15 @@ D = TypeVar("D", bound=Document)
 def parse_document(kind: type[D], data: bytes, source: object) -> D:
     name, version = (kind.model_fields[field].default for field in ("format", "version"))
     try:
-        text = data.decode("utf-8-sig")
-        header = _Header.model_validate_json(text)
+        content = json_value(data.decode("utf-8-sig"))
+        header = _Header.model_validate(content)
         if header.format != name:
             raise BadInput(f"{source} is not a {name} file")
         if header.version != version:
             raise BadInput(
                 f"{source} is {name} version {header.version}; this release reads version {version}"
             )
-        return kind.model_validate_json(text)
+        return kind.model_validate(content)
     except UnicodeDecodeError:
         raise BadInput(f"{source} is not UTF-8 text") from None
     except ValidationError as error:

@@ -14,7 +14,7 @@ from verifier.errors import BadInput, InvalidEvidence
 from verifier.protocol.comparison import Comparison, compare
 from verifier.protocol.layouts import Hashes
 from verifier.protocol.metric_tree import METRIC_ROOT, metric_leaf_hashes
-from verifier.protocol.records import U32, Hash, Record
+from verifier.protocol.records import U32, Hash, Items, Record
 from verifier.protocol.trees import merkle_path, root_from_path
 from verifier.protocol.values import SCALE, VERIFIER_VALUE_ROOT, Values, verifier_leaf_hashes
 from verifier.protocol.worker_values import WORKER_VALUE_ROOT, worker_leaf_hashes
@@ -30,7 +30,7 @@ class Leaf(Record):
     token_id: U32
     logprob_fp: I64
     rank: U32
-    top: tuple[tuple[U32, I64], ...]  # K pairs of token id and logprob, all zero unless `finite`
+    top: Items[tuple[U32, I64]]  # K pairs of token id and logprob, all zero unless `finite`
     missing: bool
     finite: bool
 
@@ -54,9 +54,9 @@ class Opening(Document):
     position: U32
     verifier: Leaf
     worker: Leaf
-    verifier_path: tuple[Hash, ...]
-    worker_path: tuple[Hash, ...]
-    metric_path: tuple[Hash, ...]
+    verifier_path: Items[Hash]
+    worker_path: Items[Hash]
+    metric_path: Items[Hash]
     receipt: Receipt
 
 

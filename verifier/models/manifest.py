@@ -16,7 +16,7 @@ from verifier.protocol.profile import (
     VerificationProfile,
     derive_evidence_schema_hash,
 )
-from verifier.protocol.records import U32, U64, PrefixedHash, Record, explain
+from verifier.protocol.records import U32, U64, Items, PrefixedHash, Record, explain, json_value
 
 MAX_MANIFEST_BYTES = 4 << 20
 TOKENIZER_ROLES = "TOKENIZER", "TOKENIZER_CONFIG", "CHAT_TEMPLATE"
@@ -58,7 +58,7 @@ def file_list_hashes(files: tuple[ModelFile, ...]) -> dict[str, bytes]:
 
 
 class Artifacts(Record):
-    files: Annotated[tuple[ModelFile, ...], Field(min_length=1)]
+    files: Annotated[Items[ModelFile], Field(min_length=1)]
     file_manifest_hash: PrefixedHash
     tokenizer_hash: PrefixedHash
     model_weight_digest: PrefixedHash
@@ -96,7 +96,7 @@ class OutputDecoding(Record):
     strip_trailing_eos: Literal[True] = True
     render_special_tokens: Literal[True] = True
     clean_up_tokenization_spaces: Literal[False] = False
-    eos_token_ids: Annotated[tuple[U32, ...], Field(min_length=1), AfterValidator(strictly_ascending)]
+    eos_token_ids: Annotated[Items[U32], Field(min_length=1), AfterValidator(strictly_ascending)]
     decode_vectors_path: str = ""
 
 
@@ -160,7 +160,7 @@ def parse_manifest(data: bytes) -> Manifest:
     if len(data) > MAX_MANIFEST_BYTES:
         raise BadInput(f"the model manifest has {len(data):,} bytes; the limit is {MAX_MANIFEST_BYTES:,}")
     try:
-        manifest = Manifest.model_validate_json(data)
+        manifest = Manifest.model_validate(json_value(data))
     except ValidationError as error:
         raise BadInput(f"the model manifest is not valid: {explain(error)}") from None
     # The manifest's canonical form, unlike the wire's, may leave these two characters unescaped.

@@ -9,11 +9,11 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from verifier.errors import BadInput, require
 from verifier.models.manifest import OutputDecoding
 from verifier.protocol.layouts import Array
-from verifier.protocol.records import U32, Hex, explain
+from verifier.protocol.records import U32, Hex, Items, explain
 
 
 class _DecodeVector(BaseModel, defer_build=True):
-    token_ids: list[U32]
+    token_ids: Items[U32]
     expected_bytes_hex: Hex
 
 
@@ -44,7 +44,7 @@ class Tokenizer:
 
     def _reproduce(self, path: Path) -> None:
         try:
-            vectors = TypeAdapter(list[_DecodeVector]).validate_json(path.read_bytes())
+            vectors = TypeAdapter(Items[_DecodeVector]).validate_json(path.read_bytes())
         except ValidationError as error:
             raise BadInput(f"{path} is not a list of decode vectors: {explain(error)}") from None
         for number, vector in enumerate(vectors):

@@ -17,7 +17,7 @@ from verifier.network.hedge import together
 from verifier.network.identity import Participant
 from verifier.network.rest import BLOCKS, Gateway
 from verifier.protocol.facts import TaskFacts
-from verifier.protocol.records import U64, Address, Record, explain
+from verifier.protocol.records import U64, Address, Items, Record, explain
 
 TASK, HUB, TRANSACTIONS = "/TrueOpen/task/v1", "/TrueOpen/hub/v1", "/cosmos/tx/v1beta1"
 HEIGHT_AGE_SECONDS = 0.25
@@ -27,17 +27,17 @@ T = TypeVar("T")
 
 
 class _Page(Record):
-    tasks: tuple[views.TaskReference, ...] = ()
-    reports: tuple[views.Report, ...] = ()
+    tasks: Items[views.TaskReference] = ()
+    reports: Items[views.Report] = ()
     token: views.Text | None = Field(None, validation_alias=AliasPath("page", "next_page_token"))
 
 
 class _Selection(Record):
-    selected_task_builders: tuple[Address, ...] = ()
+    selected_task_builders: Items[Address] = ()
 
 
 class _Descriptor(Record):
-    endpoints: tuple[views.Endpoint, ...] = ()
+    endpoints: Items[views.Endpoint] = ()
 
 
 class _Coin(Record):

@@ -15,7 +15,7 @@ from verifier.network.errors import Malformed, NotYet, TransactionRejected, quot
 from verifier.network.hedge import cancel, hedge
 from verifier.network.http import describe, new_client, read_body
 from verifier.network.views import Block, at
-from verifier.protocol.records import Record, explain
+from verifier.protocol.records import Record, explain, json_value
 
 BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"
 MAX_ANSWER_BYTES = 8 << 20
@@ -43,7 +43,7 @@ def parse(data: bytes, kind: type[T], *keys: str) -> T:
     if keys:
         model = _holder(model, keys)
     try:
-        parsed = model.model_validate_json(data, extra="ignore")
+        parsed = model.model_validate(json_value(data), extra="ignore")
     except ValidationError as error:
         raise Malformed(f"the answer is malformed: {quote(explain(error))}") from None
     value: T = parsed.value if keys else parsed

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, AliasChoices, AliasPath, AwareDatetime, BeforeValidator, Field
 
 from verifier.protocol.profile import Profile
-from verifier.protocol.records import U32, U64, Address, Hash, Record
+from verifier.protocol.records import U32, U64, Address, Hash, Items, Record
 from verifier.protocol.summary import MetricSummary
 from verifier.protocol.worker import EvidenceCommitments
 
@@ -87,7 +87,7 @@ class Seat(Record):
 class VerifierAssignment(Record):
     verify_round: U32
     open_verify_height: U64
-    selected_verifiers: tuple[Seat, ...]
+    selected_verifiers: Items[Seat]
     commit_deadline_height: U64
     reveal_deadline_height: U64  # 0 until the reveal phase
     verify_deadline_height: U64
@@ -167,7 +167,7 @@ class Window(Record):
     selection_randomness_height: U64 = at("window", "selection_randomness_height")
     assignment_deadline_height: U64 = at("window", "assignment_deadline_height")
     status: Annotated[Name, _without("VERIFIER_CANDIDATE_WINDOW_STATUS_V1_")] = at("window", "status")
-    members: tuple[Seat, ...] = ()
+    members: Items[Seat] = ()
 
     def seat(self, operator: str) -> Seat | None:
         return next((seat for seat in self.members if seat.operator_address == operator), None)
@@ -254,7 +254,7 @@ class Endpoint(Record):
 
 class BuilderSet(Record):
     builder_set_id: Text
-    active_builders: tuple[Address, ...]
+    active_builders: Items[Address]
 
 
 class ProfileState(Profile):

@@ -8,7 +8,7 @@ from pydantic import PlainSerializer
 
 from verifier.protocol.framing import digest, hash_payload
 from verifier.protocol.profile import EvidenceKind
-from verifier.protocol.records import U32, U64, Address, Hash, Record
+from verifier.protocol.records import U32, U64, Address, Hash, Items, Record
 from verifier.protocol.values import Scope
 
 # The wire allows 32 MiB, but the artifact lists below leave no valid manifest near this size.
@@ -36,7 +36,7 @@ class BundleManifest(Record):
     producer_operator: Address
     evidence_kind: EvidenceKind
     evidence_schema_hash: Hash
-    artifacts: tuple[Artifact, ...]
+    artifacts: Items[Artifact]
 
     @classmethod
     def of(

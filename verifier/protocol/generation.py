@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from verifier.protocol.framing import hash_payload
 from verifier.protocol.layouts import Array
-from verifier.protocol.records import U32, U64, Named, PrefixedHash, Record
+from verifier.protocol.records import U32, U64, Items, Named, PrefixedHash, Record
 
 MAX_PARAMS_BYTES = 16_384
 T = TypeVar("T", int, str)
@@ -42,8 +42,8 @@ class DecodingParams(Record):
     presence_penalty_milli: Penalty = 0
     frequency_penalty_milli: Penalty = 0
     repetition_penalty_ppm: Annotated[int, Field(ge=100_000, le=2_000_000)] = 1_000_000
-    stop_sequences: Annotated[tuple[str, ...], AfterValidator(strictly_ascending)] = ()
-    stop_token_ids: Annotated[tuple[U32, ...], AfterValidator(strictly_ascending)] = ()
+    stop_sequences: Annotated[Items[str], AfterValidator(strictly_ascending)] = ()
+    stop_token_ids: Annotated[Items[U32], AfterValidator(strictly_ascending)] = ()
 
 
 class GenerationParams(Record):

@@ -5,7 +5,7 @@ import re
 from verifier.errors import require
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import flag, frame, hash_fields, repeated, u32, u64
-from verifier.protocol.records import U32, U64, Hash, Named, PrefixedHash, Record
+from verifier.protocol.records import U32, U64, Hash, Items, Named, PrefixedHash, Record
 
 MAX_TOP_K = 256
 AGGREGATE_PROOF_VERSION = "PREFILL_METRIC_AGGREGATE_PROOF_V1"
@@ -86,7 +86,7 @@ class EvidenceRequirement(Record):
 
 class EvidenceSchema(Record):
     schema_version: U32
-    required_infer_evidence: tuple[EvidenceRequirement, ...]
+    required_infer_evidence: Items[EvidenceRequirement]
 
 
 class VerificationProfile(Record):

@@ -2,7 +2,7 @@
 
 import re
 from enum import IntEnum
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -14,13 +14,15 @@ from pydantic import (
     ValidationError,
     WithJsonSchema,
 )
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
 from verifier.errors import InvalidEvidence, require
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import MAX_U32, canonical_json
 
 _HEX = re.compile(r"(?:0x)?([0-9a-f]*)")
+_ANY_JSON = SchemaValidator(core_schema.any_schema())
+_MAX_LISTED_PROBLEMS = 10_000
 
 
 def _from_hex(value: object) -> object:
@@ -54,6 +56,9 @@ PrefixedHash = Annotated[Hash, PlainSerializer(lambda value: "0x" + value.hex(),
 Address = Annotated[str, AfterValidator(_an_address)]
 U32 = Annotated[int, Field(ge=0, le=MAX_U32)]
 U64 = Annotated[int, Field(ge=0, le=2**64 - 1)]
+T = TypeVar("T")
+# Stops at the first bad item. An error for each of a million empty objects would take gigabytes.
+Items = Annotated[tuple[T, ...], Field(fail_fast=True)]
 
 
 class Named(IntEnum):
@@ -95,8 +100,15 @@ class Record(BaseModel):
         return record
 
 
+def json_value(data: str | bytes) -> Any:
+    """For a large document, to validate afterwards. Straight from JSON, each error copies its input."""
+    return _ANY_JSON.validate_json(data)
+
+
 def explain(error: ValidationError) -> str:
     """The first few problems on one line, without the input, which may be private."""
+    if error.error_count() > _MAX_LISTED_PROBLEMS:  # pydantic lists all or none
+        return f"{error.error_count():,} keys are unknown or wrong"
     problems = [
         f"{'.'.join(map(str, problem['loc']))[:80]!r}: {problem['msg']}" if problem["loc"] else problem["msg"]
         for problem in error.errors(include_input=False, include_url=False)[:3]

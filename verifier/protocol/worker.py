@@ -14,7 +14,7 @@ from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import ZERO32, frame, hash_fields, repeated, u32, u64
 from verifier.protocol.generation import FinishReason, strictly_ascending
 from verifier.protocol.profile import EvidenceKind
-from verifier.protocol.records import U64, Address, Hash, Record
+from verifier.protocol.records import U64, Address, Hash, Items, Record
 from verifier.protocol.signed import Signed
 from verifier.protocol.trees import mmr_root
 from verifier.protocol.values import Scope
@@ -125,7 +125,7 @@ def _in_order_of_kind(items: tuple[EvidenceCommitment, ...]) -> tuple[EvidenceCo
     return items
 
 
-EvidenceCommitments = Annotated[tuple[EvidenceCommitment, ...], AfterValidator(_in_order_of_kind)]
+EvidenceCommitments = Annotated[Items[EvidenceCommitment], AfterValidator(_in_order_of_kind)]
 
 
 def evidence_commitments_hash(commitments: EvidenceCommitments) -> bytes:

@@ -1,6 +1,6 @@
 """Everything that is checked before the model runs, one object at a time.
 
-Each function raises InvalidEvidence with a stable check id. docs/checks.md lists them.
+Each function raises InvalidEvidence with a stable check id. docs/tasks.md lists them.
 """
 
 from verifier.errors import require

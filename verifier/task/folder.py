@@ -9,7 +9,7 @@ from verifier.protocol.bundles import ARTIFACT_IDS, MAX_MANIFEST_BYTES, Bundle
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.generation import MAX_PARAMS_BYTES
 from verifier.protocol.profile import EvidenceKind, Profile
-from verifier.protocol.records import U32, Hex
+from verifier.protocol.records import U32, Hex, Items
 from verifier.protocol.worker import InferReceipt
 from verifier.stored import MAX_DOCUMENT_BYTES, Document, read_document, write_document
 from verifier.task.checks import MAX_INPUT_BYTES, TOKENS, VALUES, check_facts
@@ -22,7 +22,7 @@ class TaskFile(Document):
     format: str = "verifier-task"
     version: int = 1
     facts: TaskFacts
-    output_chunk_lengths: tuple[U32, ...]
+    output_chunk_lengths: Items[U32]
     infer_receipt: InferReceipt | None = None
     worker_public_key: Hex | None = None
 

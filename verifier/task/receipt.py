@@ -17,7 +17,7 @@ from verifier.protocol.facts import TaskFacts
 from verifier.protocol.judgment import Verdict
 from verifier.protocol.messages import ResultReceipt, VerifyCommit, result_commitment
 from verifier.protocol.profile import Profile
-from verifier.protocol.records import U32, U64, Address, Hash, Hex, Record
+from verifier.protocol.records import U32, U64, Address, Hash, Hex, Items, Record
 from verifier.protocol.result import Result
 from verifier.protocol.summary import MetricSummary
 from verifier.protocol.values import Values
@@ -72,7 +72,7 @@ class Receipt(Document):
     stack: dict[str, str]
     assessment: Assessment | None = None
     signatures: Signatures | None = None
-    timeline: tuple[Step, ...] = ()
+    timeline: Items[Step] = ()
 
     @classmethod
     def of(cls, facts: TaskFacts, model: ModelProfile, result: Result, salt: bytes, **rest: Any) -> Self:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import FiniteFloat
 
 from verifier.protocol.layouts import Array
-from verifier.protocol.records import Record
+from verifier.protocol.records import Items, Record
 
 SHOWN_POSITIONS = 3
 
@@ -45,7 +45,7 @@ class Finding(Record):
     statistic: FiniteFloat | None = None
     bound: FiniteFloat | None = None  # the most that passes
     reject_bound: FiniteFloat | None = None  # None where the statistic cannot reject
-    worst_positions: tuple[int, ...] = ()  # from 0: in the prompt for `prompt`, else in the output
+    worst_positions: Items[int] = ()  # from 0: in the prompt for `prompt`, else in the output
 
 
 def worst(series: Array) -> Array:
@@ -95,7 +95,7 @@ class Assessment(Record):
 
     grade: Grade
     decision: Decision
-    findings: tuple[Finding, ...]
+    findings: Items[Finding]
     calibrated: bool = False  # whether the bounds were fitted to this model
     # A sampled Task's log e-values, for the Worker's record.
     sampling_evidence: FiniteFloat | None = None
