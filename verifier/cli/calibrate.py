@@ -36,7 +36,7 @@ def _show(calibration: "Calibration", classes: dict[str, Any]) -> None:
     typer.echo("\nOn held-out prompts, for outputs of 16 tokens or more, with 95% intervals:")
     columns = "PASS", "REJECT", "approved", "rejected"
     show_table(
-        ("class", "count", *columns, "Workers rejected after 8"),
+        ("class", "count", *columns, "rejected in 8"),
         *(
             (
                 name,

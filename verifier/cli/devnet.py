@@ -6,10 +6,16 @@ from typing import Annotated
 import typer
 
 from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, note, show_table
-from verifier.devnet.kinds import WorkerKind
+from verifier.devnet.kinds import PROMPTS, WorkerKind
 from verifier.errors import BadInput
 
 app = typer.Typer(help="A local Worker, Builders and chain on the real wire.", no_args_is_help=True)
+Worker = Annotated[WorkerKind, typer.Option(case_sensitive=False, help="What the Worker really does.")]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The longest output.")]
+Temperature = Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")]
+OtherModel = Annotated[
+    Path | None, typer.Option(exists=True, file_okay=False, help="The folder an other-model Worker runs.")
+]
 
 
 def _require_empty(folder: Path) -> Path:
@@ -23,16 +29,14 @@ def task(
     out: Annotated[Path, typer.Option(help="The Task folder to create.")],
     profile: ProfileName = DEFAULT_PROFILE,
     prompt: Annotated[str | None, typer.Option(help="Generate an answer to this.")] = None,
-    worker: Annotated[WorkerKind, typer.Option(case_sensitive=False)] = WorkerKind.HONEST,
+    worker: Worker = WorkerKind.HONEST,
     transcript: Annotated[
         Path | None, typer.Option(help="Commit to this one-line transcript instead.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1)] = 64,
-    temperature: Annotated[float, typer.Option(min=0, max=2)] = 0.0,
+    max_tokens: MaxTokens = 64,
+    temperature: Temperature = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
-    other_model: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="The folder an other-model Worker runs.")
-    ] = None,
+    other_model: OtherModel = None,
     model_dir: ModelDir = None,
     device: Device = None,
     as_json: Json = False,
@@ -68,6 +72,63 @@ def task(
     emit(facts) if as_json else show_table(*facts.items(), header=False)
 
 
+def _read_prompts(file: Path) -> list[str]:
+    from verifier.files import read_bounded
+
+    try:
+        lines = read_bounded(file, 16 << 20).decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise BadInput(f"{file} is not UTF-8 text") from None
+    if not (prompts := [line.strip() for line in lines if line.strip()]):
+        raise BadInput(f"{file} holds no prompt; give one to a line")
+    return prompts
+
+
+@app.command()
+def transcripts(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to create.")],
+    profile: ProfileName = DEFAULT_PROFILE,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A prompt on each line. By default 16 of our own.")
+    ] = None,
+    worker: Worker = WorkerKind.HONEST,
+    max_tokens: MaxTokens = 64,
+    temperature: Temperature = 0.7,
+    other_model: OtherModel = None,
+    model_dir: ModelDir = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Generate transcripts with transformers, for `profile calibrate` and `check`."""
+    import json
+
+    from verifier.devnet.replay import transcript_of
+    from verifier.files import write_file
+    from verifier.progress import progress
+    from verifier.task.pipeline import Verifier
+
+    if out.exists():
+        raise BadInput(f"{out} already exists; choose another file")
+    texts = _read_prompts(prompts) if prompts else PROMPTS
+    verifier = Verifier(profile, model_dir=model_dir)
+    from verifier.devnet.worker import GeneratingWorker
+
+    generating = GeneratingWorker(
+        verifier.tokenizer, verifier.model.profile.required_top_k, device, other_model
+    )
+    lines = []
+    with progress("Generating", len(texts)) as advance:
+        for number, text in enumerate(texts, 1):
+            generation = generating.generate(text, worker, max_tokens, temperature, seed=number)
+            lines.append(
+                json.dumps({"id": f"{worker}/{number}", "class": worker} | transcript_of(generation))
+            )
+            advance(1)
+    write_file(out, "\n".join([*lines, ""]).encode())
+    facts = {"path": str(out), "transcripts": len(lines)}
+    emit(facts) if as_json else show_table(*facts.items(), header=False)
+
+
 @app.command()
 def up(
     profile: ProfileName = DEFAULT_PROFILE,
@@ -82,19 +143,29 @@ def up(
     assign: Annotated[
         bool, typer.Option("--assign", help="Select the node without a handraise, for `run-task TASK_ID`.")
     ] = False,
+    fund: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS", help="Give this account money, to try `operator`. It can be repeated."
+        ),
+    ] = None,
     model_dir: ModelDir = None,
     as_json: Json = False,
 ) -> None:
     """Start a chain and three Builders, and print settings for `verifier run`. Stop it with Ctrl-C."""
+    import shlex
     import tempfile
 
     from verifier.devnet.net import Devnet
     from verifier.devnet.nodes import NodeFolder
     from verifier.devnet.up import run_network
     from verifier.node.process import with_signals
+    from verifier.protocol.addresses import address_bytes
     from verifier.task.pipeline import Verifier
 
     def on_started(net: Devnet, node: NodeFolder) -> None:
+        for address in funded:
+            net.fund(address)
         if as_json:
             emit(
                 {
@@ -107,13 +178,18 @@ def up(
         else:
             typer.echo(node.config.read_text(), nl=False)
         how = "announced on NATS" if net.bus and not assign else "assigned directly"
-        note(
-            f"The devnet is up, and Tasks are {how}. In another terminal: verifier run --config {node.config}"
-        )
+        note(f"The devnet is up, and Tasks are {how}. In another terminal:")
+        note(f"  verifier {'run-task TASK_ID' if assign else 'run'} --config {shlex.quote(str(node.config))}")
 
     def on_event(event: dict[str, object]) -> None:
         emit(event) if as_json else note("  ".join(f"{name}={value}" for name, value in event.items()))
 
+    funded = [address.lower() for address in fund or ()]
+    try:
+        for address in funded:
+            address_bytes(address)
+    except ValueError as error:
+        raise BadInput(f"--fund: {error}") from None
     verifier = Verifier(profile, model_dir=model_dir)
     home = _require_empty(folder) if folder else Path(tempfile.mkdtemp(prefix="verifier-devnet-"))
     with_signals(

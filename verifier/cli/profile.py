@@ -48,7 +48,8 @@ def build(
         "evidence_schema_hash": model.profile.evidence_schema_hash.hex(),
     }
     emit(facts) if as_json else show_table(*facts.items(), header=False)
-    note("Its bounds are the testnet's. Fit them to this model with `verifier profile calibrate`.")
+    note("Its bounds are the testnet's. Fit them to honest transcripts with `verifier profile calibrate`.")
+    note("Save those from your inference servers, or make a first set with `verifier devnet transcripts`.")
 
 
 @app.command()

@@ -1,9 +1,11 @@
-"""A Worker that commits to a saved transcript, as it stands."""
+"""Between a Worker's generation and a transcript. A saved one is committed as it stands."""
 
 import json
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from verifier.devnet.commit import Generation
@@ -57,6 +59,26 @@ def generation_of(transcript: Transcript, tokenizer: Tokenizer, top_k: int) -> G
         decoding=_decoding(transcript.sampling),
         is_chat=is_chat,
     )
+
+
+def transcript_of(generation: Generation) -> dict[str, Any]:
+    """For a generation of the devnet's Worker, whose only sampling setting is the temperature."""
+    values, decoding = generation.values, generation.decoding
+    return {
+        **(json.loads(generation.input) if generation.is_chat else {"prompt": generation.input.decode()}),
+        "sampling": {
+            "temperature": decoding.temperature_milli / 1000,
+            "seed": decoding.seed,
+            "max_tokens": generation.max_output_tokens,
+        },
+        "text": generation.output.decode(),
+        "finish_reason": generation.finish_reason.name,
+        "input_token_ids": np.asarray(generation.prompt_ids).tolist(),
+        "generated_token_ids": values.token_ids.tolist(),
+        "logprobs": (values.logprob_fp / 1e6).tolist(),
+        "top_ids": values.top_ids.tolist(),
+        "top_logprobs": (values.top_logprob_fp / 1e6).tolist(),
+    }
 
 
 def generation_from_transcript(path: Path, tokenizer: Tokenizer, top_k: int) -> Generation:

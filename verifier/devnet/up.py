@@ -10,7 +10,7 @@ import httpx
 
 from verifier.devnet.chain.params import Params
 from verifier.devnet.commit import Generation, Worker, commit_task
-from verifier.devnet.kinds import WorkerKind
+from verifier.devnet.kinds import PROMPTS, WorkerKind
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import NodeFolder, write_node
 from verifier.devnet.peers import Script
@@ -20,13 +20,6 @@ from verifier.task.pipeline import Verifier
 
 # Windows of a minute and of half a minute leave time to stop and restart a node by hand.
 PARAMS = Params(commit_window_blocks=120, reveal_window_blocks=60, self_rescue_margin_blocks=1)
-PROMPTS = (
-    "Explain in two sentences why the sky is blue.",
-    "Write a short poem about a lighthouse.",
-    "Give me three tips for a good night's sleep.",
-    "What does a hash function do?",
-    "Describe how to make a cup of tea.",
-)
 KINDS = WorkerKind.HONEST, WorkerKind.HONEST, WorkerKind.FORGED_TOKENS, WorkerKind.OTHER_MODEL
 
 

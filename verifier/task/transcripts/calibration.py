@@ -175,6 +175,11 @@ def calibrate(
     if (classes := len(set(map(_kind, samples)))) > MAX_CLASSES:
         raise BadInput(f"the lines name {classes:,} classes and variants; the limit is {MAX_CLASSES}")
     honest = list(filter(_is_honest, samples))
+    if samples and not honest:
+        raise BadInput(
+            f'only lines whose `class` is "honest" or absent are fitted, and all {len(samples):,} name '
+            f"another, such as {_kind(samples[0])!r}"
+        )
     require_enough(honest, earlier.profile.required_top_k)
 
     def fit(honest: list[Sample]) -> tuple[ModelProfile, Bounds]:
