@@ -69,8 +69,8 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
         return json.dumps(value, default=str, ensure_ascii=False)  # a JSON string or list is TOML too
 
     tables = [
-        f"operator = {text(operator.address)}\nstate_dir = {text(folder / 'state')}",
-        f"[key]\nkeystore = {text(folder / 'service-key.json')}\npassword_file = {text(folder / 'password')}",
+        f'operator = {text(operator.address)}\nstate_dir = "state"',  # relative, so that the node can move
+        '[key]\nkeystore = "service-key.json"\npassword_file = "password"',
         f"[chain]\nid = {text(net.chain_id)}\nendpoints = {text(net.chain_urls)}",
         f"[bus]\nenabled = {text(bool(net.bus))}",
         f"[metrics]\nport = {port}",
