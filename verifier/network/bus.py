@@ -38,6 +38,8 @@ MAX_QUEUED = 1024
 SERVER = r"^(nats|tls)://[^/@\s]{1,255}$"
 
 log = logging.getLogger(__name__)
+# asyncio remarks on a harmless habit of nats-py whenever a TLS session ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in str(record.msg))
 
 
 class Sentinel(Record):

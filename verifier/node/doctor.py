@@ -95,7 +95,8 @@ def _device(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
             "Install the NVIDIA driver and a CUDA build of torch, or set engine.device.",
         )
         return
-    yield _row("device", device.device != "cpu", device.name, "A CPU suits only small models.", Status.WARN)
+    fix = "Use a GPU, unless the model is small."
+    yield _row("device", device.device != "cpu", f"{device.device}: {device.name}", fix, Status.WARN)
     free, total, weights = map(_gigabytes, (device.free_bytes, device.total_bytes, weight_bytes))
     detail = f"{free} of {total} free, for {weights} of weights"
     if device.total_bytes < 1.2 * weight_bytes:
@@ -106,7 +107,7 @@ def _device(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
     checks = self_test(settings.engine.device)
     wrong = "; ".join(f"{check.name}: {check.detail}" for check in checks if not check.ok)
     fix = "Do not run the node on this stack. Reinstall torch and triton at the versions in constraints.txt."
-    yield _row("kernels", not wrong, wrong or f"{len(checks)} checks against their twins", fix)
+    yield _row("kernels", not wrong, wrong or f"self-test: {len(checks)} of {len(checks)} passed", fix)
 
 
 async def _endpoints(settings: Settings) -> AsyncIterator[Finding]:

@@ -38,6 +38,4 @@ def configure(as_json: bool) -> None:
     handler.setFormatter(_Formatter(as_json or not sys.stderr.isatty()))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("verifier").setLevel(logging.INFO)
-    # asyncio remarks on a harmless habit of nats-py whenever a TLS session ends.
-    logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in str(record.msg))
     logging.raiseExceptions = False  # a full log disk must not stop a duty
