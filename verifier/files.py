@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,19 @@ def cache_dir() -> Path:
     """Holds only what can be rebuilt: file hashes and compiled kernels."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "verifier"
     return Path(os.environ.get("VERIFIER_CACHE") or default)
+
+
+def as_task_id(target: str) -> bytes | None:
+    """For an argument that is a path or a Task's id. A path of that name comes first."""
+    match = re.fullmatch(r"(?:0x)?([0-9a-f]{8,64})", target.lower())
+    if not match or Path(target).exists():
+        return None
+    if len(match[1]) < 64:
+        raise BadInput(
+            f"{target} is neither a path nor a whole Task id of 64 hex digits; "
+            f"`verifier status {target}` prints the rest of one of your own"
+        )
+    return bytes.fromhex(match[1])
 
 
 def read_bounded(path: Path, limit: int) -> bytes:

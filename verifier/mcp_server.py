@@ -14,9 +14,10 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from verifier.audit.evidence import Evidence, Sources
-from verifier.audit.run import as_task_id, audit
+from verifier.audit.run import audit
 from verifier.audit.trace import trace
 from verifier.errors import BadInput, EngineFault, VerifierError
+from verifier.files import as_task_id
 from verifier.node.settings import load_settings
 from verifier.node.views import duty_status
 from verifier.task.pipeline import Verifier

@@ -2,18 +2,22 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import subprocess
 import sys
 
 import httpx
+import pytest
 
 from support.node import in_a_loop, rig
 from support.tasks import run_verifier
+from verifier.cli.common import show_table
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
 from verifier.node.journal import Journal
 from verifier.node.process import run_node
+from verifier.node.settings import load_settings
 
 LONG = {"commit_window_blocks": 4000, "reveal_window_blocks": 4000, "start": False}
 
@@ -128,6 +132,45 @@ async def test_a_node_that_waits_for_the_chain_with_no_duty_stops_when_asked(tin
         assert (await r.folder.obstacles(client), running.done()) == ({"starting"}, False)
         stop.set()
         await running
+
+
+@in_a_loop
+async def test_a_devnet_node_moves_with_its_settings_unchanged(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **LONG) as r:
+        moved = tmp_path / "moved"
+        moved.mkdir()
+        settings = load_settings(shutil.copy(r.folder.config, moved / "verifier.toml"))
+    assert {path.parent for path in (settings.state_dir, *dict(settings.key).values())} == {moved}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run-task"], "Missing argument"),
+        (["board", "--limit", "0"], "--limit"),
+        (["audit", "70bf3222b0d6"], "whole Task id"),
+        (["run-task", "task", "--receipt", __file__], "is a file"),
+        (["devnet", "up", "--fund", "nobody"], "Bech32"),
+    ],
+)
+def test_a_mistaken_command_names_its_cause_in_json(arguments, cause):
+    done = run_verifier(*arguments, "--json")
+    assert done.returncode == 2
+    assert cause in json.loads(done.stdout)["error"]
+
+
+def test_help_cuts_no_summary_short():
+    assert "...\n" not in run_verifier("--help").stdout.partition("Commands:")[2]
+
+
+def test_on_a_terminal_a_tables_last_column_wraps_under_itself(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    show_table(("PASS", "every file has the hash that the manifest lists"), header=False)
+    assert (
+        capsys.readouterr().out.replace("\x1b[0m", "")
+        == "PASS  every file has the hash\n      that the manifest lists\n"
+    )
 
 
 def test_a_damaged_journal_gives_an_error_and_no_traceback(tmp_path):

@@ -1,7 +1,6 @@
 """Audit a receipt, an opening, or a Task from the chain's facts. This is the Python API."""
 
 import codecs
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -18,16 +17,10 @@ from verifier.audit.replay import REPLAY
 from verifier.audit.rows import Check, NoSource, Status, holds
 from verifier.audit.task_rows import FROM_TASK
 from verifier.errors import BadInput, EngineFault, InvalidEvidence
-from verifier.files import read_bounded
+from verifier.files import as_task_id, read_bounded
 from verifier.stored import MAX_DOCUMENT_BYTES, read_document
 
 _UNREADABLE = InvalidEvidence, EngineFault, NoSource  # a row has said why
-
-
-def as_task_id(target: str) -> bytes | None:
-    """A path of that name comes first."""
-    match = re.fullmatch(r"(?:0x)?([0-9a-f]{64})", target.lower())
-    return bytes.fromhex(match[1]) if match and not Path(target).exists() else None
 
 
 def _is_opening(file: Path) -> bool:

@@ -1,8 +1,8 @@
 """The `verifier` command. Each command imports what it needs when it runs, so that this stays quick."""
 
 import os
-import sqlite3
 import sys
+from typing import Annotated
 
 import typer
 
@@ -56,17 +56,44 @@ app.add_typer(keys.app, name="keys")
 app.add_typer(operator.app, name="operator")
 profile.app.command("calibrate")(calibrate.calibrate)
 app.add_typer(profile.app, name="profile")
+for group in (app, devnet.app, journal.app, keys.app, operator.app, profile.app):
+    for command in group.registered_commands:  # a summary that is given is wrapped, not cut short
+        command.short_help = (command.callback.__doc__ or "").partition("\n")[0]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"verifier {version('verifier')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
     try:
         app()
+    except SystemExit as stop:
+        # typer exits from its handler of a usage error, whose class is private in some releases.
+        if "--json" in sys.argv and (usage := getattr(stop.__context__, "format_message", None)):
+            emit({"error": usage()})
+        raise
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except sqlite3.Error as error:
-        _fail(BadInput(f"the journal cannot be used: {error}"))
     except (VerifierError, OSError) as error:
         _fail(error)
+    except Exception as error:
+        if type(error).__module__ != "sqlite3":  # by name, since most commands never import it
+            raise
+        _fail(BadInput(f"the journal cannot be used: {error}"))
 
 
 def _fail(error: Exception) -> None:

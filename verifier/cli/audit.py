@@ -5,8 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from verifier.cli.common import ConfigFile, Device, Json, ModelDir, OptionalProfile, emit, note, printable
+from verifier.cli.common import (
+    ConfigFile,
+    Device,
+    Json,
+    ModelDir,
+    OptionalProfile,
+    emit,
+    note,
+    printable,
+    wrapped,
+)
 from verifier.errors import BadInput
+from verifier.files import as_task_id
 
 if TYPE_CHECKING:
     from verifier.audit.dossier import Dossier
@@ -26,14 +37,14 @@ def _show(dossier: "Dossier") -> None:
     for check in dossier.checks:
         words = ": ".join(filter(None, (check.claim if check.status == "PASS" else "", check.detail)))
         status = typer.style(f"{check.status:11}", fg=_COLOURS.get(check.status))
-        typer.echo(f"{status}  {check.id:{width}}  {printable(words)}")
+        typer.echo(f"{status}  {check.id:{width}}  {wrapped(printable(words), width + 15)}")
         if check.by_hand:
-            typer.echo(f"{'':{width + 13}}  {printable(check.by_hand)}")
+            typer.echo(f"{'':{width + 13}}  {wrapped(printable(check.by_hand), width + 15)}")
     headline = f"The audit {dossier.headline}: {tally(dossier.checks)}."
     typer.secho(f"\n{headline} The stated verdict is {printable(dossier.verdict or 'absent')}.", bold=True)
     typer.echo("It does not prove:")
     for statement in dossier.does_not_prove:
-        typer.echo(f"- {statement}")
+        typer.echo(f"- {wrapped(statement, 2)}")
 
 
 def _export_opening(target: str, position: int, out: Path | None, as_json: bool) -> None:
@@ -94,7 +105,7 @@ def audit(
         return _export_opening(target, position, out, as_json)
     if out:
         dossier_files(out)  # refused before a long replay, not after
-    if not chain and run.as_task_id(target):
+    if not chain and as_task_id(target):
         from verifier.node.settings import DEFAULT_CONFIG, load_settings
 
         chain = load_settings(config).chain.endpoints if config or DEFAULT_CONFIG.exists() else None

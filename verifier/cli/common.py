@@ -1,6 +1,9 @@
 """Options and output that every command shares."""
 
 import json
+import shutil
+import sys
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -42,10 +45,19 @@ def note(message: object) -> None:
     typer.echo(printable(message), err=True)
 
 
+def wrapped(text: str, indent: int) -> str:
+    """Text that starts at column `indent`, and on a terminal continues under it. No word is split."""
+    room = shutil.get_terminal_size().columns - indent
+    if not sys.stdout.isatty() or room < 20:
+        return text
+    lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    return f"\n{'':{indent}}".join(lines)
+
+
 def show_table(*rows: tuple[object, ...], header: bool = True) -> None:
     """Aligned columns on stdout. Every cell stays text."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        typer.secho(line, bold=(header and number == 0) or None)
+    for number, (*first, last) in enumerate(cells):
+        start = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=False))
+        typer.secho((start + wrapped(last, len(start))).rstrip(), bold=(header and number == 0) or None)

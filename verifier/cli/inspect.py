@@ -53,7 +53,7 @@ def status(
     facts = (
         ("our verdict", view["verdict"]),
         ("assessment", view["decision"] and f"{view['decision']} ({view['grade']})"),
-        ("round", view["round_verdict"]),
+        ("chain's verdict", view["round_verdict"]),
         ("Worker", view["worker"]),
         ("receipt", view["receipt"]),
     )
@@ -77,7 +77,8 @@ def board(
         return emit(view)
     duties = [
         (
-            f"{duty['task_id'][:12]}/{duty['verify_round']}",
+            duty["task_id"][:12],
+            duty["verify_round"],
             duty["outcome"] or f"{duty['step']}...",
             f"{duty['tokens']:,}",
             duty["verdict"] or "-",
@@ -87,7 +88,7 @@ def board(
         )
         for duty in view["duties"]
     ]
-    show_table(("task/round", "state", "tokens", "verdict", "assessment", "round", "in cluster"), *duties)
+    show_table(("Task", "round", "state", "tokens", "verdict", "assessment", "chain", "in cluster"), *duties)
     counts = "approved", "needs_review", "rejected"
     workers = [
         (w["address"], w["decision"], w["tasks"], *map(w["record"].get, counts)) for w in view["workers"]

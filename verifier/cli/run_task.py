@@ -1,6 +1,5 @@
 """`verifier run-task`: verify Task folders offline, or serve one duty on the network."""
 
-import re
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +19,7 @@ from verifier.cli.common import (
     show_table,
 )
 from verifier.errors import BadInput, VerifierError
+from verifier.files import as_task_id
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -107,10 +107,12 @@ def run_task(
     """Verify Task folders offline, or serve one whole duty on the configured network."""
     from verifier.progress import progress
 
-    if len(tasks) == 1 and re.fullmatch(r"[0-9a-fA-F]{64}", tasks[0]) and not Path(tasks[0]).exists():
+    if receipt and receipt.is_file():
+        raise BadInput(f"{receipt} is a file, but a receipt is a folder; choose another --receipt")
+    if len(tasks) == 1 and (task_id := as_task_id(tasks[0])):
         from verifier.cli.run import serve_one
 
-        served = serve_one(bytes.fromhex(tasks[0]), config, device, receipt, as_json)
+        served = serve_one(task_id, config, device, receipt, as_json)
         return emit(served.model_dump(mode="json")) if as_json else show_receipt(served)
 
     folders, several, exit_code = list(map(Path, tasks)), len(tasks) > 1, 0
@@ -131,7 +133,9 @@ def run_task(
             if as_json:
                 emit(outcome.receipt.model_dump(mode="json"))
             elif several:
-                show_table((f"{outcome.receipt.verdict:12}", folder), header=False)
+                assessment = outcome.receipt.assessment
+                opinion = f"{assessment.decision:12}  {assessment.grade}" if assessment else f"{'-':16}"
+                show_table((f"{outcome.receipt.verdict:12}", opinion, folder), header=False)
             else:
                 show_receipt(outcome.receipt)
     note("Verified offline, as a placeholder Verifier with a throwaway salt. Nothing was sent.")
