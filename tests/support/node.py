@@ -33,7 +33,7 @@ def in_a_loop(test):
 
 
 class SharedEngine:
-    """The session's engine, with switches."""
+    """The tests' shared engine, with switches."""
 
     replicas = ()
 

@@ -24,7 +24,7 @@ from verifier.errors import EngineFault
 from verifier.task.data import TaskData
 from verifier.task.pipeline import Verifier
 
-BLOCK_SECONDS, IN_FLIGHT, IDLE_TASKS = 1.0, 32, 5
+BLOCK_SECONDS, IDLE_TASKS = 1.0, 5
 PARAMS = Params(block_seconds=BLOCK_SECONDS, commit_window_blocks=1000, reveal_window_blocks=1000)
 
 
@@ -54,7 +54,12 @@ async def _cpu_seconds(node: NodeFolder, client: httpx.AsyncClient) -> float:
 
 
 async def _time_daemon(
-    verifier: Verifier, device: str | None, idle: list[TaskData], load: list[TaskData], folder: Path
+    verifier: Verifier,
+    device: str | None,
+    idle: list[TaskData],
+    load: list[TaskData],
+    in_flight: int,
+    folder: Path,
 ) -> tuple[float, float, float]:
     """Seconds from selection to commit when idle, seconds for the whole load, and the node's CPU for it."""
     model = replace(verifier.model, model_dir=verifier.folder)
@@ -66,7 +71,7 @@ async def _time_daemon(
         node = write_node(net, folder / "node", [model], "[duties]\nmax_at_risk = 1000\n")
         verifiers, room = (
             [node.address, net.add_peer().address, net.add_peer().address],
-            asyncio.Semaphore(IN_FLIGHT),
+            asyncio.Semaphore(in_flight),
         )
 
         async def play(task: TaskData) -> Duty:
@@ -104,7 +109,12 @@ async def _time_daemon(
 
 
 def run_node_benchmark(
-    verifier: Verifier, device: str | None, tasks: int, tokens: int, announce: Callable[[str], None]
+    verifier: Verifier,
+    device: str | None,
+    tasks: int,
+    tokens: int,
+    in_flight: int,
+    announce: Callable[[str], None],
 ) -> NodeReport:
     """Each Task is `tokens` random prompt tokens and as many output tokens, so that none shares a prefix."""
     random, vocabulary = np.random.default_rng(0), verifier.tokenizer.backend.get_vocab_size()
@@ -122,7 +132,9 @@ def run_node_benchmark(
     announce("Timing the daemon")
     with tempfile.TemporaryDirectory(prefix="verifier-bench-") as folder:
         latency, seconds, cpu = asyncio.run(
-            _time_daemon(verifier, device, committed[:IDLE_TASKS], committed[IDLE_TASKS:], Path(folder))
+            _time_daemon(
+                verifier, device, committed[:IDLE_TASKS], committed[IDLE_TASKS:], in_flight, Path(folder)
+            )
         )
     return NodeReport(
         tasks=tasks,

@@ -13,6 +13,7 @@ def bench_node(
     profile: ProfileName = DEFAULT_PROFILE,
     tasks: Annotated[int, typer.Option(min=1, max=100_000)] = 96,
     tokens: Annotated[int, typer.Option(min=1, help="In each Task's prompt, and again in its output.")] = 512,
+    in_flight: Annotated[int, typer.Option(min=1, help="Open rounds at once. Each lasts about 4 s.")] = 32,
     model_dir: ModelDir = None,
     device: Device = None,
     as_json: Json = False,
@@ -27,4 +28,4 @@ def bench_node(
     verifier = Verifier(
         model, model_dir=model_dir, device=device, engine=chosen_engine(model, "supervised", None, None)
     )
-    present(asdict(run_node_benchmark(verifier, device, tasks, tokens, note)), as_json)
+    present(asdict(run_node_benchmark(verifier, device, tasks, tokens, in_flight, note)), as_json)
