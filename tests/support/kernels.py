@@ -14,7 +14,7 @@ import torch
 
 from support.engines import admit, score
 from verifier.engine import linear, selftest
-from verifier.engine.architecture import parse_architecture, read_json
+from verifier.engine.architecture import parse_architecture
 from verifier.engine.decoder import Decoder
 from verifier.engine.flash import choose_flash
 from verifier.engine.graphs import Graphs
@@ -22,6 +22,7 @@ from verifier.engine.layers import Parts
 from verifier.engine.loop import Loop
 from verifier.engine.runner import PackedRunner
 from verifier.engine.weights import Checkpoint
+from verifier.files import read_json
 from verifier_kernels.activation import FP8
 from verifier_kernels.operations import TWINS, fused
 

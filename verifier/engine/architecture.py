@@ -1,9 +1,7 @@
 """A checkpoint's config.json, read without transformers, for the families that our decoder implements."""
 
-import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,16 +79,6 @@ class Architecture:
             frequencies = (1 - kept) * frequencies / factor + kept * frequencies
         turns = torch.arange(self.context_length, device=device).float()[:, None] * frequencies.to(device)
         return torch.stack([turns.cos(), turns.sin()], 1).to(dtype)
-
-
-def read_json(path: Path) -> Config:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadInput(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise BadInput(f"{path} does not hold a JSON object")
-    return content
 
 
 def choose_dtype(config: Config, asked: str | None) -> torch.dtype:

@@ -10,7 +10,6 @@ from verifier.engine.architecture import (
     Unsupported,
     choose_dtype,
     parse_architecture,
-    read_json,
 )
 from verifier.engine.attention import Attend, BlockAttention
 from verifier.engine.decoder import Decoder
@@ -21,6 +20,7 @@ from verifier.engine.layers import Parts
 from verifier.engine.runner import PackedRunner, Runner
 from verifier.engine.weights import Checkpoint, RandomWeights
 from verifier.errors import BadInput
+from verifier.files import read_json
 from verifier_kernels.operations import Operations
 
 log = logging.getLogger(__name__)

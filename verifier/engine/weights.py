@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from verifier.engine.architecture import read_json
 from verifier.errors import BadInput
+from verifier.files import read_json
 from verifier_kernels.activation import FP8
 
 INDEX = "model.safetensors.index.json"
