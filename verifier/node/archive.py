@@ -34,7 +34,7 @@ async def assess(scoring: Scoring) -> None:
     """Runs once the commit is stored, so it can neither change nor delay the vote."""
     duty, evidence, services = scoring.duty, scoring.evidence, scoring.duty.services
     await evidence.changed.until(lambda: evidence.values is not None)
-    if not await duty.blob(WORKER_VALUES):  # we committed without them, and the reveal is waiting for them
+    if not await duty.has_blob(WORKER_VALUES):  # we committed without them, and the reveal waits for them
         assert evidence.values is not None
         await duty.save({WORKER_VALUES: await asyncio.to_thread(pack_values, evidence.values)})
     if not scoring.saw_values:  # late values, a restart or an engine fault; the commit stays as it is

@@ -113,3 +113,6 @@ class Duty:
 
     async def blob(self, name: str) -> bytes | None:
         return await self.services.on_disk(self.services.journal.blob, self.record, name)
+
+    async def has_blob(self, name: str) -> bool:
+        return await self.services.on_disk(self.services.journal.has_blob, self.record, name)

@@ -147,6 +147,9 @@ class Journal:
         rows = self._read(f"SELECT data FROM blobs WHERE {_THIS_DUTY} AND name = ?", *duty.key, name)
         return rows[0][0] if rows else None
 
+    def has_blob(self, duty: DutyRecord, name: str) -> bool:
+        return bool(self._read(f"SELECT 1 FROM blobs WHERE {_THIS_DUTY} AND name = ?", *duty.key, name))
+
     def steps(self, duty: DutyRecord) -> list[sqlite3.Row]:
         return self._read(f"SELECT * FROM steps WHERE {_THIS_DUTY} ORDER BY id", *duty.key)
 

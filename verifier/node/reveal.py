@@ -63,7 +63,7 @@ async def upload_bundle(duty: Duty, reveal: ResultReceipt) -> None:
         return isinstance(error, Unavailable) and getattr(error, "advice", None) != Advice.STOP
 
     async def upload(operator: str) -> None:
-        if await duty.blob(name := f"confirmation {operator}"):
+        if await duty.has_blob(name := f"confirmation {operator}"):
             return
         pause = wait_exponential(multiplier=duty.services.clock.block_seconds)
         retrying = AsyncRetrying(

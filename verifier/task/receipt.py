@@ -129,11 +129,16 @@ def _unpack_side(arrays: dict[str, Any], prefix: str) -> Values:
     return values
 
 
-def unpack_values(data: bytes, source: object, *, of_worker: bool = False) -> Values:
+def _unpack(data: bytes, source: object, *prefixes: str) -> list[Values]:
     try:
-        return _unpack_side(load(data), _WORKER if of_worker else "")
+        arrays = load(data)
+        return [_unpack_side(arrays, prefix) for prefix in prefixes]
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{source} is not a valid values file: {error}") from None
+
+
+def unpack_values(data: bytes, source: object) -> Values:
+    return _unpack(data, source, "")[0]
 
 
 def write_receipt(
@@ -151,5 +156,5 @@ def read_receipt(folder: Path) -> Receipt:
 def read_values(folder: Path) -> tuple[Values, Values]:
     """Ours, then the Worker's."""
     path = folder / VALUES_FILE
-    data = read_bounded(path, MAX_VALUES_BYTES)
-    return unpack_values(data, path), unpack_values(data, path, of_worker=True)
+    ours, worker = _unpack(read_bounded(path, MAX_VALUES_BYTES), path, "", _WORKER)
+    return ours, worker
