@@ -8,7 +8,7 @@ from support.checkpoints import FAMILIES, FP8_SETTINGS, keep_transformers_off_fl
 from verifier.bench.workloads import MULTI_TURN, NAMES, Tokens, count_tokens
 from verifier.cli.app import app
 from verifier.devnet.tiny import write_tiny_model
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput
 
 TINY = FAMILIES["qwen3_5"] | {

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from support.checkpoints import publish_multimodal, quantise_blocks, save_tiny, tiny_model
 from support.engines import DEVICES, WIDE_HYBRID, logprob_errors, open_engine, reference_logits, request
 from support.shared import transcripts
-from verifier.engine.attention import NO_TILES, BlockAttention
-from verifier.engine.batch import Batch, Segment
 from verifier.engine.interface import Request
+from verifier.engine.model.attention import NO_TILES, BlockAttention
+from verifier.engine.model.batch import Batch, Segment
 from verifier.models.folder import verified_folder
 from verifier.models.profiles import load_profile
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from support.engines import admit, assert_same_bits, finish, ids, request, score
-from verifier.engine.decoder import Decoder
-from verifier.engine.flash import FlashAttention
+from verifier.engine.batching.loading import load_runner
+from verifier.engine.batching.loop import Loop
+from verifier.engine.batching.runner import PackedRunner
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.layers import Parts
-from verifier.engine.loading import load_runner
-from verifier.engine.loop import Loop
-from verifier.engine.runner import PackedRunner
-from verifier.engine.shapes import SHAPES
-from verifier.engine.weights import RandomWeights
+from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.flash import FlashAttention
+from verifier.engine.model.layers import Parts
+from verifier.engine.model.shapes import SHAPES
+from verifier.engine.model.weights import RandomWeights
 from verifier_kernels.operations import TWINS
 
 pytestmark = pytest.mark.gpu

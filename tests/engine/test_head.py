@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.checkpoints import edit_tensors, save_tiny
 from support.engines import DEVICES, assert_same_bits, ids, request, score
-from verifier.engine import sampling as sampling_module
+from verifier.engine.batching import sampling as sampling_module
+from verifier.engine.batching.head import join, reduce_chunks, to_scores
+from verifier.engine.batching.job import Chunk, new_job
+from verifier.engine.batching.loading import load_runner
 from verifier.engine.device import choose_device, prepare
-from verifier.engine.head import join, reduce_chunks, to_scores
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.job import Chunk, new_job
-from verifier.engine.loading import load_runner
 
 
 def scores_of(logits, one, device):

@@ -22,12 +22,12 @@ from support.engines import (
     score,
 )
 from support.kernels import attend
-from verifier.engine import flash, linear
-from verifier.engine.architecture import parse_architecture
+from verifier.engine.batching.loading import load_runner
+from verifier.engine.batching.loop import Loop
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.loading import load_runner
-from verifier.engine.loop import Loop
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model import flash, linear
+from verifier.engine.model.architecture import parse_architecture
+from verifier.engine.model.shapes import SHAPES
 from verifier_kernels.activation import Activation
 from verifier_kernels.operations import TWINS
 

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from support.checkpoints import edit_config, edit_tensors, publish_multimodal, quantise_blocks, save_tiny
 from support.engines import assert_same_bits, open_engine, request
-from verifier.engine.architecture import parse_architecture
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model.architecture import parse_architecture
+from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput
 
 UP = "model.language_model.layers.0.mlp.up_proj.weight"

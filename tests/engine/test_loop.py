@@ -8,9 +8,9 @@ import torch
 
 from support.checkpoints import edit_tensors, save_tiny
 from support.engines import admit, assert_same_bits, finish, ids, request, score
+from verifier.engine.batching.loading import load_runner
+from verifier.engine.batching.loop import Loop
 from verifier.engine.interface import EngineConfig, Request
-from verifier.engine.loading import load_runner
-from verifier.engine.loop import Loop
 from verifier.errors import EngineFault
 
 POISON = 300  # a token whose embedding is NaN
@@ -167,7 +167,7 @@ def test_a_repeated_task_reuses_its_prompt_but_recomputes_the_scored_rows(runner
 
 
 def test_the_cache_rests_while_nothing_repeats_and_wakes_when_something_does(runner, monkeypatch):
-    monkeypatch.setattr("verifier.engine.prefix.PATIENCE", 1)
+    monkeypatch.setattr("verifier.engine.batching.prefix.PATIENCE", 1)
     score(runner, request(600, 2))
     size, turn = runner.cache.size, request(600, 2, seed=1)
     score(runner, turn, cold=False)

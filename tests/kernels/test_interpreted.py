@@ -9,9 +9,9 @@ import torch
 from support import kernels
 from support.checkpoints import quantise_blocks, save_tiny
 from support.engines import WIDE_HYBRID, assert_same_bits, ids, request, score
+from verifier.engine.batching.loading import load_runner
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.loading import load_runner
-from verifier.engine.selftest import cases
+from verifier.engine.model.selftest import cases
 
 KERNELS = [name for name, _ in cases(kernels.CPU, torch.bfloat16, with_fp8=True)]
 

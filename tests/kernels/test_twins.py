@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verifier.engine.selftest import cases, check, self_test
+from verifier.engine.model.selftest import cases, check, self_test
 from verifier_kernels.activation import dequantise, quantise
 from verifier_kernels.operations import TWINS
 

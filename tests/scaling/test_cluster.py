@@ -16,8 +16,8 @@ from support.scripted import KilledOnce, Scripted, is_running, request, wait_unt
 from support.tasks import made_up_task
 from verifier import Verifier
 from verifier.cli.engines import chosen_engine
-from verifier.engine.cluster import ClusterEngine, Placement
 from verifier.engine.interface import EngineConfig
+from verifier.engine.remote.cluster import ClusterEngine, Placement
 from verifier.errors import BadInput, EngineFault, Unavailable
 
 PATIENCE = 180
@@ -82,7 +82,7 @@ def test_replica_killed_in_mid_batch_changes_no_value_root(tiny_profile, tiny_ve
 
 HEAD = """
 import os, pathlib, sys
-from verifier.engine import cluster
+from verifier.engine.remote import cluster
 cluster._start_local(pathlib.Path(sys.argv[1]), 3)
 import ray
 print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from verifier.cli.engines import chosen_engine
-from verifier.engine import cluster
 from verifier.engine.interface import EngineConfig
+from verifier.engine.remote import cluster
 from verifier.errors import BadInput, InvalidEvidence
 
 

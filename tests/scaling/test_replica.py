@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from support.scripted import request
-from verifier.engine import replica as module
 from verifier.engine.interface import EngineInfo
-from verifier.engine.replica import IDLE_SECONDS, RATE_MARGIN, Replica, next_pause
+from verifier.engine.remote import replica as module
+from verifier.engine.remote.replica import IDLE_SECONDS, RATE_MARGIN, Replica, next_pause
 
 
 class Clocked:

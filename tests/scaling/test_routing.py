@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verifier.engine.interface import Request
-from verifier.engine.routing import PREFIX_STEP, REMEMBERED_STEPS, Lane, choose, prefix_keys
+from verifier.engine.remote.routing import PREFIX_STEP, REMEMBERED_STEPS, Lane, choose, prefix_keys
 
 
 def work(prompt, output, *, first=0, deadline=0):

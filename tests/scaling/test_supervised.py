@@ -10,7 +10,7 @@ import pytest
 
 from support.scripted import BREAK, CRASH, HOLD, REFUSE, SHOUT, Scripted, is_running, request, wait_until
 from verifier.engine.interface import EngineConfig
-from verifier.engine.supervised import SupervisedEngine
+from verifier.engine.remote.supervised import SupervisedEngine
 from verifier.errors import BadInput, EngineFault
 
 PATIENCE = 90
@@ -111,7 +111,7 @@ def test_child_logs_through_the_node_and_sees_none_of_its_settings(tmp_path, mon
     with SupervisedEngine(EngineConfig(tmp_path), Scripted) as engine:
         engine.submit(request(SHOUT)).result(PATIENCE)
         assert "VERIFIER_PASSWORD" not in (tmp_path / f"loading-{engine.pid}").read_text()
-    assert ("verifier.engine.loop", 30, "Out of memory at 64") in caplog.record_tuples
+    assert ("verifier.engine.batching.loop", 30, "Out of memory at 64") in caplog.record_tuples
     assert tuple(capfd.readouterr()) == ("", "on stdout\n")
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from verifier.engine.batching.job import new_job
+from verifier.engine.batching.loop import Loop
 from verifier.engine.interface import Draws, EngineConfig, Request
-from verifier.engine.job import new_job
 from verifier.engine.local import LocalEngine
-from verifier.engine.loop import Loop
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 RAW = "logprob", "rank", "top_ids", "top_logprob"

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from support.engines import admit, score
-from verifier.engine import linear, selftest
-from verifier.engine.architecture import parse_architecture
-from verifier.engine.decoder import Decoder
-from verifier.engine.flash import choose_flash
-from verifier.engine.graphs import Graphs
-from verifier.engine.layers import Parts
-from verifier.engine.loop import Loop
-from verifier.engine.runner import PackedRunner
-from verifier.engine.weights import Checkpoint
+from verifier.engine.batching.graphs import Graphs
+from verifier.engine.batching.loop import Loop
+from verifier.engine.batching.runner import PackedRunner
+from verifier.engine.model import linear, selftest
+from verifier.engine.model.architecture import parse_architecture
+from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.flash import choose_flash
+from verifier.engine.model.layers import Parts
+from verifier.engine.model.weights import Checkpoint
 from verifier.files import read_json
 from verifier_kernels.activation import FP8
 from verifier_kernels.operations import TWINS, fused

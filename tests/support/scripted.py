@@ -72,7 +72,7 @@ class Scripted:
         else:
             if action == SHOUT:
                 print("on stdout", flush=True)
-                logging.getLogger("verifier.engine.loop").warning("Out of memory at %d", 64)
+                logging.getLogger("verifier.engine.batching.loop").warning("Out of memory at %d", 64)
             top_ids = np.repeat(request.output[:, None], request.top_k, 1)
             top = -top_ids.astype(np.float32)
             future.set_result(Scores(top[:, 0], np.full(len(top), os.getpid(), np.uint32), top_ids, top))

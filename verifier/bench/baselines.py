@@ -7,11 +7,11 @@ import torch
 
 from verifier.bench.timing import median_seconds
 from verifier.bench.workloads import Sequence, Tokens, count_tokens
-from verifier.engine.architecture import Config, choose_dtype
-from verifier.engine.decoder import Decoder
+from verifier.engine.batching.head import slice_rows
 from verifier.engine.device import use_kernel_cache
-from verifier.engine.head import slice_rows
-from verifier.engine.linear import Linear
+from verifier.engine.model.architecture import Config, choose_dtype
+from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.linear import Linear
 from verifier_kernels.activation import Activation, Form, quantise
 
 
@@ -46,7 +46,7 @@ def plain_rates(
     """Transformers, one Task a call, then `log_softmax` and `topk`, on random unquantised weights."""
     from transformers import AutoModelForCausalLM
 
-    from verifier.engine.fallback import context_length, transformers_config
+    from verifier.engine.batching.fallback import context_length, transformers_config
 
     unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
     settings = transformers_config(unquantised).get_text_config()

@@ -9,10 +9,10 @@ import torch
 from verifier.bench.tasks import made_up_scores
 from verifier.bench.timing import seconds
 from verifier.bench.workloads import Tokens
+from verifier.engine.batching.head import Reduced, join, reduce_chunks, slice_rows, to_scores
+from verifier.engine.batching.job import Chunk, check_request, new_job
 from verifier.engine.device import prepare
-from verifier.engine.head import Reduced, join, reduce_chunks, slice_rows, to_scores
 from verifier.engine.interface import EngineInfo, Request, Sampling, Scores
-from verifier.engine.job import Chunk, check_request, new_job
 
 TRIALS = 9
 

@@ -14,10 +14,10 @@ from verifier.bench.costs import HostOnly
 from verifier.bench.stub import FixedDelay
 from verifier.bench.tasks import TESTNET_TOP_K, commit, stand_in_profile
 from verifier.bench.workloads import Tokens
-from verifier.engine.cluster import ClusterEngine, Placement
 from verifier.engine.interface import EngineInfo, Request, Scores
 from verifier.engine.local import BATCH_TOKENS
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model.shapes import SHAPES
+from verifier.engine.remote.cluster import ClusterEngine, Placement
 from verifier.errors import VerifierError
 from verifier.task.data import TaskData
 from verifier.task.pipeline import Verifier

@@ -19,12 +19,12 @@ from verifier.bench.costs import HostOnly, assessment_seconds
 from verifier.bench.tasks import commit, stand_in_profile
 from verifier.bench.timing import seconds
 from verifier.bench.workloads import MULTI_TURN, Sequence, Tokens, count_tokens
-from verifier.engine.architecture import DTYPES, Config
+from verifier.engine.batching.runner import PackedRunner
 from verifier.engine.device import choose_device
 from verifier.engine.interface import Request
 from verifier.engine.local import LocalEngine
-from verifier.engine.replica import Build, local_engine
-from verifier.engine.runner import PackedRunner
+from verifier.engine.model.architecture import DTYPES, Config
+from verifier.engine.remote.replica import Build, local_engine
 from verifier.errors import VerifierError
 from verifier.files import read_json
 from verifier.models.profiles import ModelProfile

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.replica import settle
+from verifier.engine.remote.replica import settle
 
 
 class FixedDelay:

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from verifier.bench.workloads import Sequence
 from verifier.devnet.commit import Generation, commit_task
-from verifier.engine.architecture import Config
 from verifier.engine.interface import Ids, Scores
+from verifier.engine.model.architecture import Config
 from verifier.models.build import build_profile
 from verifier.models.profiles import ModelProfile
 from verifier.protocol.generation import FinishReason

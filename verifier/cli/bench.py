@@ -8,7 +8,7 @@ import typer
 
 from verifier.cli.common import Device, Json, ModelDir, OptionalProfile, emit, note, show_table
 from verifier.cli.engines import Engine, RayAddress, Replicas
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def bench(
         raise BadInput(f"there is no workload {min(unknown)!r}; the workloads are {', '.join(NAMES)}")
 
     from verifier.engine.factory import placed
-    from verifier.engine.replica import local_engine
+    from verifier.engine.remote.replica import local_engine
 
     place = partial(placed, engine=engine or "local", address=ray_address, replicas=replicas)
     is_local = place(local_engine) is local_engine  # which also refuses a wrong choice before any timing

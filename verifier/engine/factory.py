@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from verifier.engine.cluster import ClusterEngine, Placement
 from verifier.engine.interface import EngineConfig, Scorer
-from verifier.engine.replica import Build, local_engine
-from verifier.engine.supervised import SupervisedEngine
+from verifier.engine.remote.cluster import ClusterEngine, Placement
+from verifier.engine.remote.replica import Build, local_engine
+from verifier.engine.remote.supervised import SupervisedEngine
 from verifier.errors import BadInput
 
 # Returns a hash-checked model folder: this one, or with None, one that it finds or downloads.

@@ -10,15 +10,15 @@ from typing import Self
 
 import torch
 
-from verifier.engine.architecture import Config
+from verifier.engine.batching.head import no_scores
+from verifier.engine.batching.job import Job, check_request, new_job
+from verifier.engine.batching.loading import load_runner
+from verifier.engine.batching.loop import Loop
+from verifier.engine.batching.runner import Runner
 from verifier.engine.device import is_out_of_memory
-from verifier.engine.head import no_scores
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.job import Job, check_request, new_job
-from verifier.engine.loading import load_runner
-from verifier.engine.loop import Loop
-from verifier.engine.runner import Runner
-from verifier.engine.shapes import SHAPES
+from verifier.engine.model.architecture import Config
+from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput, EngineFault, VerifierError
 from verifier_kernels.twins import BLOCK
 

@@ -83,7 +83,7 @@ def _local(settings: Settings) -> Iterator[Finding]:
 
 def _device(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
     from verifier.engine.device import describe
-    from verifier.engine.selftest import self_test
+    from verifier.engine.model.selftest import self_test
 
     try:
         device = describe(settings.engine.device)

@@ -8,7 +8,7 @@ from typing import cast
 
 from verifier.engine.factory import engine_factory
 from verifier.engine.interface import EngineConfig, Scorer
-from verifier.engine.watched import WatchedScorer
+from verifier.engine.remote.watched import WatchedScorer
 from verifier.errors import BadInput
 from verifier.files import read_bounded, write_file
 from verifier.models.folder import verified_folder

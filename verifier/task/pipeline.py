@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from verifier.engine.interface import EngineConfig, Request, Scorer, Scores, score_in_order
-from verifier.engine.replica import local_engine
+from verifier.engine.remote.replica import local_engine
 from verifier.errors import BadInput, EngineFault, InvalidEvidence, VerifierError
 from verifier.models.folder import verified_folder
 from verifier.models.profiles import ModelProfile, load_profile

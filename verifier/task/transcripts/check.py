@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verifier.engine.interface import EngineConfig, Scorer
-from verifier.engine.replica import local_engine
+from verifier.engine.remote.replica import local_engine
 from verifier.errors import BadInput
 from verifier.models.build import build_profile
 from verifier.models.profiles import ModelProfile

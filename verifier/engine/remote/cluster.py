@@ -15,8 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from verifier.engine.interface import EngineConfig, Scorer
-from verifier.engine.replica import HANG_SECONDS, Build, local_engine
-from verifier.engine.supervised import SupervisedEngine
+from verifier.engine.remote.replica import HANG_SECONDS, Build, local_engine
+from verifier.engine.remote.supervised import SupervisedEngine
 from verifier.errors import BadInput, Unavailable
 
 MOST_REPLICAS = 256
@@ -81,7 +81,7 @@ def _start(
     else:
         build = partial(_at_home, Path.home(), build)
         _start_local(folder, placement.replicas or 1)
-    from verifier.engine.router import Router
+    from verifier.engine.remote.router import Router
 
     return Router(config, placement.replicas, build, hang_seconds)
 

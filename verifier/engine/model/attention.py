@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from verifier.engine.batch import Batch, Inputs, round_up
 from verifier.engine.device import upload
+from verifier.engine.model.batch import Batch, Inputs, round_up
 from verifier_kernels.twins import BLOCK
 
 NO_TILES = 1 << 30

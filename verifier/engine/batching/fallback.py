@@ -10,13 +10,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from verifier.engine.architecture import Config
+from verifier.engine.batching.head import Reduced, reduce_chunks, slice_rows
+from verifier.engine.batching.job import Chunk, Job
+from verifier.engine.batching.prefix import PrefixCache
+from verifier.engine.batching.warmup import warm_up_jobs
 from verifier.engine.device import is_out_of_memory, software_stack, upload
-from verifier.engine.head import Reduced, reduce_chunks, slice_rows
-from verifier.engine.job import Chunk, Job
-from verifier.engine.prefix import PrefixCache
-from verifier.engine.warmup import warm_up_jobs
-from verifier.engine.weights import open_shards
+from verifier.engine.model.architecture import Config
+from verifier.engine.model.weights import open_shards
 from verifier.errors import BadInput
 from verifier_kernels.operations import Operations
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.engine.attention import NO_TILES
-from verifier.engine.batch import Batch, Segment
 from verifier.engine.device import choose_device, prepare
+from verifier.engine.model.attention import NO_TILES
+from verifier.engine.model.batch import Batch, Segment
 from verifier_kernels.activation import Activation, Form, dequantise
 from verifier_kernels.operations import TWINS, Operations
 

@@ -6,17 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from verifier.engine.attention import NO_TILES
-from verifier.engine.batch import Segment
-from verifier.engine.decoder import Decoder
+from verifier.engine.batching.graphs import Graphs
+from verifier.engine.batching.head import Reduced, reduce_chunks, slice_rows
+from verifier.engine.batching.job import Chunk, Job
+from verifier.engine.batching.prefix import PrefixCache
+from verifier.engine.batching.scheduler import plan
+from verifier.engine.batching.warmup import warm_up_jobs
 from verifier.engine.device import software_stack
-from verifier.engine.flash import FlashAttention
-from verifier.engine.graphs import Graphs
-from verifier.engine.head import Reduced, reduce_chunks, slice_rows
-from verifier.engine.job import Chunk, Job
-from verifier.engine.prefix import PrefixCache
-from verifier.engine.scheduler import plan
-from verifier.engine.warmup import warm_up_jobs
+from verifier.engine.model.attention import NO_TILES
+from verifier.engine.model.batch import Segment
+from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.flash import FlashAttention
 from verifier_kernels.twins import BLOCK
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from verifier.engine.batch import Batch, Inputs, Recurrence, Segment
-from verifier.engine.layers import Attention, DeltaNet, Mlp, Parts
-from verifier.engine.linear import Linear, Matrix
+from verifier.engine.model.batch import Batch, Inputs, Recurrence, Segment
+from verifier.engine.model.layers import Attention, DeltaNet, Mlp, Parts
+from verifier.engine.model.linear import Linear, Matrix
 from verifier_kernels.activation import Form
 
 

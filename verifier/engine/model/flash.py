@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from verifier.engine.architecture import Architecture
-from verifier.engine.attention import NO_TILES, keys_in_tile
-from verifier.engine.batch import Inputs, Piece
+from verifier.engine.model.architecture import Architecture
+from verifier.engine.model.attention import NO_TILES, keys_in_tile
+from verifier.engine.model.batch import Inputs, Piece
 from verifier_kernels.operations import Operations
 
 log = logging.getLogger(__name__)

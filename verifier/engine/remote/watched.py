@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from verifier.engine.interface import Scorer
-from verifier.engine.replica import Load
+from verifier.engine.remote.replica import Load
 
 
 class WatchedScorer(Scorer, Protocol):

@@ -4,21 +4,21 @@ import logging
 
 import torch
 
-from verifier.engine.architecture import (
+from verifier.engine.batching.runner import PackedRunner, Runner
+from verifier.engine.device import choose_device, describe, prepare
+from verifier.engine.interface import EngineConfig
+from verifier.engine.model.architecture import (
     Architecture,
     Config,
     Unsupported,
     choose_dtype,
     parse_architecture,
 )
-from verifier.engine.attention import Attend, BlockAttention
-from verifier.engine.decoder import Decoder
-from verifier.engine.device import choose_device, describe, prepare
-from verifier.engine.flash import choose_flash
-from verifier.engine.interface import EngineConfig
-from verifier.engine.layers import Parts
-from verifier.engine.runner import PackedRunner, Runner
-from verifier.engine.weights import Checkpoint, RandomWeights
+from verifier.engine.model.attention import Attend, BlockAttention
+from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.flash import choose_flash
+from verifier.engine.model.layers import Parts
+from verifier.engine.model.weights import Checkpoint, RandomWeights
 from verifier.errors import BadInput
 from verifier.files import read_json
 from verifier_kernels.operations import Operations
@@ -38,7 +38,7 @@ def load_runner(config: EngineConfig, random_shape: Config | None = None) -> Run
     except Unsupported as reason:
         if random_shape:
             raise BadInput(f"random weights need our own decoder, which lacks {reason}") from None
-        from verifier.engine.fallback import TransformersRunner, load_model  # seconds to import
+        from verifier.engine.batching.fallback import TransformersRunner, load_model  # seconds to import
 
         log.warning("Running through transformers, which is slower: our decoder lacks %s", reason)
         return TransformersRunner(load_model(config.model_dir, settings, device, dtype), ops)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from verifier.engine.batch import Recurrence
 from verifier.engine.interface import EngineInfo, Ids, Request, Scores
+from verifier.engine.model.batch import Recurrence
 from verifier.errors import BadInput
 from verifier_kernels.twins import BLOCK
 

@@ -5,8 +5,8 @@ from collections import OrderedDict
 import torch
 from torch import Tensor
 
-from verifier.engine.batch import Recurrence
-from verifier.engine.job import Chunk, Job
+from verifier.engine.batching.job import Chunk, Job
+from verifier.engine.model.batch import Recurrence
 from verifier_kernels.twins import BLOCK
 
 # A recurrent state is as large as thousands of tokens' keys and values, and costs a cut. It is saved only

@@ -13,8 +13,16 @@ import ray
 from ray.exceptions import RayError
 
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.replica import LOAD_SECONDS, STATUS_SECONDS, Build, Replica, Status, next_pause, portable
-from verifier.engine.routing import Lane, choose, prefix_keys
+from verifier.engine.remote.replica import (
+    LOAD_SECONDS,
+    STATUS_SECONDS,
+    Build,
+    Replica,
+    Status,
+    next_pause,
+    portable,
+)
+from verifier.engine.remote.routing import Lane, choose, prefix_keys
 from verifier.errors import BadInput, EngineFault, VerifierError
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from verifier.engine.architecture import Architecture
-from verifier.engine.attention import Attend
-from verifier.engine.batch import Inputs
-from verifier.engine.linear import Linear, Matrix
-from verifier.engine.weights import Weights
+from verifier.engine.model.architecture import Architecture
+from verifier.engine.model.attention import Attend
+from verifier.engine.model.batch import Inputs
+from verifier.engine.model.linear import Linear, Matrix
+from verifier.engine.model.weights import Weights
 from verifier.errors import BadInput
 from verifier_kernels.activation import FP8, GROUP, Activation
 from verifier_kernels.operations import Operations

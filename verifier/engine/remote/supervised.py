@@ -16,9 +16,9 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, Self
 
-from verifier.engine import child
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.replica import (
+from verifier.engine.remote import child
+from verifier.engine.remote.replica import (
     CLOSED,
     HANG_SECONDS,
     LOAD_SECONDS,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from verifier.engine.job import Chunk, Job
-from verifier.engine.prefix import PrefixCache
+from verifier.engine.batching.job import Chunk, Job
+from verifier.engine.batching.prefix import PrefixCache
 from verifier_kernels.twins import BLOCK
 
 MOST_CHUNKS = 64  # each can carry 150 MB of recurrent state

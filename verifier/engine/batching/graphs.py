@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.engine.batch import Batch, Inputs, Segment, round_up
-from verifier.engine.decoder import Decoder
 from verifier.engine.device import stage, unstage
+from verifier.engine.model.batch import Batch, Inputs, Segment, round_up
+from verifier.engine.model.decoder import Decoder
 from verifier_kernels.twins import BLOCK
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from verifier.engine.batching.job import Chunk, Job, new_job
 from verifier.engine.interface import Request, Sampling
-from verifier.engine.job import Chunk, Job, new_job
 from verifier_kernels.twins import BLOCK
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from verifier.engine.batch import round_up
+from verifier.engine.batching.head import Reduced, join, to_scores
+from verifier.engine.batching.job import Chunk, Job
+from verifier.engine.batching.runner import Runner
 from verifier.engine.device import is_out_of_memory
-from verifier.engine.head import Reduced, join, to_scores
 from verifier.engine.interface import Scores
-from verifier.engine.job import Chunk, Job
-from verifier.engine.runner import Runner
+from verifier.engine.model.batch import round_up
 from verifier.errors import EngineFault
 from verifier_kernels.twins import BLOCK
 

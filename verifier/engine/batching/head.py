@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.engine.batch import round_up
+from verifier.engine.batching.job import Chunk
+from verifier.engine.batching.sampling import to_draws, weigh
 from verifier.engine.device import upload
 from verifier.engine.interface import Draws, Request, Scores
-from verifier.engine.job import Chunk
-from verifier.engine.sampling import to_draws, weigh
+from verifier.engine.model.batch import round_up
 from verifier_kernels.operations import Operations
 
 Arrays = TypeVar("Arrays", Scores, Draws)

@@ -22,7 +22,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from verifier.engine.interface import Scores
-from verifier.engine.replica import STATUS_SECONDS, Replica, Reporting, portable
+from verifier.engine.remote.replica import STATUS_SECONDS, Replica, Reporting, portable
 
 PR_SET_PDEATHSIG = 1
 

@@ -1,0 +1,1 @@
+"""From queued requests to batches on the device, and from hidden states to scores."""

@@ -1,0 +1,1 @@
+"""The packed decoder: a checkpoint's weights and one forward pass over packed rows."""

@@ -1,0 +1,1 @@
+"""Engines outside this process: a supervised child, and replicas on Ray."""
