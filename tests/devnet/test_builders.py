@@ -10,12 +10,12 @@ from support.devnet import clients_of, modelless_task, until
 from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, MAX_RANGE_BYTES
 from verifier.devnet.peers import Ballot
 from verifier.errors import InvalidEvidence
-from verifier.network import objects
-from verifier.network.connect import Channel, ConnectError
+from verifier.network.builders import objects
+from verifier.network.builders.connect import Channel, ConnectError
+from verifier.network.builders.objects import SERVICE, ByteRange, ObjectRef, RequestAuth
 from verifier.network.convert import to_message
 from verifier.network.errors import Advice, BuilderError
 from verifier.network.http import new_client, pinned_tls
-from verifier.network.objects import SERVICE, ByteRange, ObjectRef, RequestAuth
 from verifier.network.proto import nexus_pb2 as nexus
 from verifier.protocol.framing import digest
 from verifier.task.checks import TOKENS, VALUES

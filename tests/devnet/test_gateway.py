@@ -14,10 +14,10 @@ from verifier.devnet.chain.rules import Refused
 from verifier.devnet.net import PLENTY, Devnet
 from verifier.devnet.peers import Ballot, Operator, Script
 from verifier.errors import Unavailable
-from verifier.network import transactions
+from verifier.network.chain import transactions
+from verifier.network.chain.sender import Sender
 from verifier.network.errors import NotYet, TransactionRejected
 from verifier.network.identity import Participant, registration_digest
-from verifier.network.sender import Sender
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import result_commitment
 from verifier.protocol.signatures import SigningKey

@@ -9,7 +9,9 @@ from functools import partial
 from verifier.audit.opening import Opening
 from verifier.errors import VerifierError
 from verifier.models.manifest import MAX_MANIFEST_BYTES, parse_manifest
-from verifier.network import chain, connect, rest, views
+from verifier.network.builders import connect
+from verifier.network.chain import client as chain
+from verifier.network.chain import rest, views
 from verifier.protocol import bundles
 from verifier.protocol.addresses import address_text
 from verifier.protocol.values import Scope

@@ -3,7 +3,7 @@ import pytest
 from support.network import node_on
 from verifier.devnet.chain.params import Params
 from verifier.devnet.net import Devnet
-from verifier.network.ingress import Timeouts
+from verifier.network.builders.ingress import Timeouts
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 from support.network import made_up_task, model, raw_server
 from verifier.devnet.serving import self_signed
 from verifier.errors import InvalidEvidence
-from verifier.network.directory import Builders
+from verifier.network.builders.directory import Builders
+from verifier.network.builders.ingress import Timeouts
 from verifier.network.errors import Advice, AllBuildersFailed, BuilderError
-from verifier.network.ingress import Timeouts
 from verifier.protocol.signatures import SigningKey
 from verifier.task import checks
 from verifier.task.checks import TOKENS, VALUES

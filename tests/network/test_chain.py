@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support.network import made_up_task, model, until
 from support.shared import vectors
 from verifier.errors import BadInput, Unavailable
-from verifier.network import rest, views
-from verifier.network.chain import Chain
+from verifier.network.chain import rest, views
+from verifier.network.chain.client import Chain
 from verifier.network.errors import Malformed, NotYet
 from verifier.network.identity import Participant
 from verifier.protocol.records import Record
@@ -220,7 +220,5 @@ def test_deep_nesting_is_refused():
 
 
 def test_queries_need_no_heavy_import():
-    script = (
-        "import sys, verifier.network.chain; print({'torch', 'nats', 'google.protobuf'} & set(sys.modules))"
-    )
+    script = "import sys, verifier.network.chain.client; print({'torch', 'nats', 'google.protobuf'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

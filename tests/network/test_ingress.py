@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from support.network import made_up_task
 from verifier.errors import Unavailable
-from verifier.network.connect import Channel, decode_stream, encode_stream
+from verifier.network.builders.connect import Channel, decode_stream, encode_stream
+from verifier.network.builders.ingress import Ingress, Timeouts
+from verifier.network.builders.objects import ObjectRef, RequestAuth
 from verifier.network.convert import from_message
 from verifier.network.errors import MAX_QUOTE, Advice, BuilderError, quote
 from verifier.network.http import new_client
 from verifier.network.identity import Identity
-from verifier.network.ingress import Ingress, Timeouts
-from verifier.network.objects import ObjectRef, RequestAuth
 from verifier.network.proto import nexus_pb2 as nexus
 from verifier.protocol.messages import VerifyCommit
 from verifier.protocol.signatures import SigningKey, verify_signature

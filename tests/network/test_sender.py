@@ -6,10 +6,10 @@ import pytest
 
 from support.network import model
 from verifier.errors import Unavailable
+from verifier.network.chain.sender import FALLBACK_GAS, LIFETIME_BLOCKS, Sender
+from verifier.network.chain.transactions import top_up_message
+from verifier.network.chain.views import TransactionResult
 from verifier.network.errors import TransactionRejected
-from verifier.network.sender import FALLBACK_GAS, LIFETIME_BLOCKS, Sender
-from verifier.network.transactions import top_up_message
-from verifier.network.views import TransactionResult
 from verifier.protocol.signatures import SigningKey
 
 pytestmark = pytest.mark.anyio

@@ -9,14 +9,15 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
 from support.shared import vectors
-from verifier.network import objects, proto
+from verifier.network import proto
+from verifier.network.builders import objects
+from verifier.network.builders.objects import ByteRange, ObjectRef, RequestAuth, StorageConfirmation
+from verifier.network.chain.transactions import SupportConfirmation, sign_transaction, transaction_digest
 from verifier.network.convert import decode, from_message, to_message
 from verifier.network.envelope import Envelope, OpenVerify, payload_digest
 from verifier.network.identity import registration_digest
 from verifier.network.login import NatsUser, NatsUserBinding, nkey_text
-from verifier.network.objects import ByteRange, ObjectRef, RequestAuth, StorageConfirmation
 from verifier.network.proto import bus_pb2, cosmos_pb2, hub_pb2, nexus_pb2, task_pb2
-from verifier.network.transactions import SupportConfirmation, sign_transaction, transaction_digest
 from verifier.protocol.messages import Handraise
 from verifier.protocol.signatures import SigningKey
 

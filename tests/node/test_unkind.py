@@ -6,8 +6,8 @@ from support.node import in_a_loop, rig
 from verifier.devnet.chain import duties
 from verifier.devnet.chain.state import Conduct
 from verifier.errors import EngineFault, Unavailable
-from verifier.network.builder import Builder
-from verifier.network.candidacy import Announcement
+from verifier.network.builders.builder import Builder
+from verifier.network.builders.candidacy import Announcement
 from verifier.network.errors import NotYet
 
 LONG = {"commit_window_blocks": 2000, "reveal_window_blocks": 2000}  # where no test waits for a deadline

@@ -9,11 +9,11 @@ from support.values import random_values
 from verifier.devnet.commit import Generation, commit_task
 from verifier.devnet.peers import Operator
 from verifier.models.profiles import load_profile
-from verifier.network.chain import Chain
-from verifier.network.directory import Builders
+from verifier.network.builders.directory import Builders
+from verifier.network.builders.ingress import Timeouts
+from verifier.network.chain.client import Chain
+from verifier.network.chain.sender import Sender
 from verifier.network.identity import Identity
-from verifier.network.ingress import Timeouts
-from verifier.network.sender import Sender
 from verifier.protocol.generation import FinishReason
 
 

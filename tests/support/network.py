@@ -10,8 +10,8 @@ from verifier.devnet.commit import Generation, commit_task
 from verifier.devnet.net import Devnet
 from verifier.devnet.peers import Ballot, Operator
 from verifier.models.profiles import load_profile
-from verifier.network.chain import Chain
-from verifier.network.directory import Builders
+from verifier.network.builders.directory import Builders
+from verifier.network.chain.client import Chain
 from verifier.network.identity import Identity
 from verifier.protocol.generation import FinishReason
 

@@ -10,7 +10,7 @@ from verifier.audit.recompute import revealed_fields, signatures_of
 from verifier.audit.rounds import Tally, require_retained
 from verifier.audit.rows import Check, NoSource, Rows, Status, expect, expect_equal, expect_fields
 from verifier.errors import BadInput, InvalidEvidence, Unavailable
-from verifier.network.chain import TASK
+from verifier.network.chain.client import TASK
 from verifier.protocol.framing import digest
 from verifier.protocol.signed import Signed
 

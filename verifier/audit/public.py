@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from verifier.errors import Unavailable
-from verifier.network import views
-from verifier.network.chain import Chain
+from verifier.network.chain import views
+from verifier.network.chain.client import Chain
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.profile import Profile
 

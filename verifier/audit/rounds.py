@@ -8,7 +8,7 @@ from verifier.audit.dossier import Event, RoundReport, Scorecard, Seat
 from verifier.audit.public import Duty, PublicRound, PublicTask
 from verifier.audit.rows import Check, NoSource, NotApplicable, Rows, expect, expect_equal, expect_fields
 from verifier.errors import InvalidEvidence
-from verifier.network.views import ResultReceiptState, VerificationRound
+from verifier.network.chain.views import ResultReceiptState, VerificationRound
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.bundles import bundle_hash
 from verifier.protocol.framing import ZERO32

@@ -13,8 +13,8 @@ from verifier.cli.keys import PasswordFile, present, unlock
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:
-    from verifier.network.chain import Chain
-    from verifier.network.operator import Plan
+    from verifier.network.chain.client import Chain
+    from verifier.network.chain.operator import Plan
     from verifier.protocol.signatures import SigningKey
 
 app = typer.Typer(help="Register, bond and declare models, with the operator key.", no_args_is_help=True)
@@ -48,8 +48,8 @@ def _transact(
 ) -> dict[str, object]:
     import asyncio
 
-    from verifier.network.chain import Chain
-    from verifier.network.sender import Sender
+    from verifier.network.chain.client import Chain
+    from verifier.network.chain.sender import Sender
 
     if gas_price is not None and not math.isfinite(gas_price):
         raise BadInput("--gas-price must be a number")
@@ -89,8 +89,8 @@ def register(
     as_json: Json = False,
 ) -> None:
     """Register a service key and lock the bond."""
+    from verifier.network.chain.operator import plan_registration
     from verifier.network.keystore import KeyProof
-    from verifier.network.operator import plan_registration
     from verifier.stored import read_document
 
     proof = read_document(KeyProof, proof_file)
@@ -114,7 +114,7 @@ def top_up(
     as_json: Json = False,
 ) -> None:
     """Add to the bond."""
-    from verifier.network.operator import plan_top_up
+    from verifier.network.chain.operator import plan_top_up
 
     key = unlock(key_file, password_file)
     facts = _transact(
@@ -137,7 +137,7 @@ def declare(
     """Declare that this operator verifies a model."""
     import re
 
-    from verifier.network.operator import plan_declaration
+    from verifier.network.chain.operator import plan_declaration
 
     if not (match := re.fullmatch(r"(?:0x)?([0-9a-f]{64})", model.lower())):
         raise BadInput("a model id is 64 hex digits")

@@ -15,11 +15,12 @@ from pydantic import Field
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
 
 from verifier.errors import BadInput, Unavailable
-from verifier.network.builder import Builder
-from verifier.network.candidacy import Announcement
-from verifier.network.chain import Chain
+from verifier.network.builders.builder import Builder
+from verifier.network.builders.candidacy import Announcement
+from verifier.network.builders.directory import HEDGE_SECONDS, Builders
+from verifier.network.chain.client import Chain
+from verifier.network.chain.rest import parse
 from verifier.network.convert import to_message
-from verifier.network.directory import HEDGE_SECONDS, Builders
 from verifier.network.envelope import CLOCK_SKEW_MS, STREAM, Envelope, Kind, seal, unix_ms
 from verifier.network.errors import AllBuildersFailed
 from verifier.network.hedge import hedge
@@ -28,7 +29,6 @@ from verifier.network.identity import Identity
 from verifier.network.inbox import Inbox
 from verifier.network.login import NatsUser, bind_user
 from verifier.network.proto import task_pb2
-from verifier.network.rest import parse
 from verifier.protocol.messages import Handraise, ResultReceipt
 from verifier.protocol.records import Record
 

@@ -3,14 +3,14 @@
 import time
 from collections import OrderedDict
 
-from verifier.network.candidacy import Announcement
-from verifier.network.chain import Chain
+from verifier.network.builders.candidacy import Announcement
+from verifier.network.chain.client import Chain
+from verifier.network.chain.views import ServiceKey
 from verifier.network.convert import decode, from_message
 from verifier.network.envelope import Envelope, Kind, OpenVerify, unix_ms, unseal
 from verifier.network.errors import Malformed
 from verifier.network.identity import Participant
 from verifier.network.proto.bus_pb2 import OpenVerifyV1
-from verifier.network.views import ServiceKey
 from verifier.protocol.framing import hash_fields
 
 # Two entries an envelope, which is valid for about a minute: enough for 500 announcements a second.

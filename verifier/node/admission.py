@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from verifier.errors import InvalidEvidence, Unavailable
-from verifier.network.candidacy import Announcement
+from verifier.network.builders.candidacy import Announcement
+from verifier.network.chain.views import Window
 from verifier.network.errors import NotYet
-from verifier.network.views import Window
 from verifier.node.duty import Duty, Services
 from verifier.node.logs import event
 from verifier.node.policy import has_time, seconds_needed

@@ -6,8 +6,8 @@ from collections import deque
 from statistics import median_low
 from typing import Any
 
-from verifier.network.chain import Chain
-from verifier.network.views import Block
+from verifier.network.chain.client import Chain
+from verifier.network.chain.views import Block
 from verifier.node.waiting import Signal, persist
 
 _ASSUMED_SECONDS = 1.0  # until two blocks have been seen

@@ -7,7 +7,7 @@ from itertools import cycle
 from typing import TypeVar
 
 from verifier.errors import Unavailable
-from verifier.network.builder import Builder
+from verifier.network.builders.builder import Builder
 from verifier.network.errors import Advice, AllBuildersFailed
 from verifier.node.duty import Duty
 from verifier.node.policy import rescue_height

@@ -10,11 +10,11 @@ from enum import StrEnum
 
 from verifier.errors import VerifierError
 from verifier.models.folder import find_problems, locate
-from verifier.network.builder import Builder
-from verifier.network.chain import Chain
+from verifier.network.builders.builder import Builder
+from verifier.network.chain.client import Chain
+from verifier.network.chain.sender import Sender
 from verifier.network.envelope import CLOCK_SKEW_MS
 from verifier.network.identity import Identity
-from verifier.network.sender import Sender
 from verifier.node.clock import MAX_LAG_SECONDS
 from verifier.node.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
 from verifier.node.metrics import Metrics

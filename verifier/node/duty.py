@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeVar
 
-from verifier.network.candidacy import Candidacy
-from verifier.network.chain import Chain
-from verifier.network.directory import Builders
+from verifier.network.builders.candidacy import Candidacy
+from verifier.network.builders.directory import Builders
+from verifier.network.chain.client import Chain
+from verifier.network.chain.sender import Sender
 from verifier.network.errors import NotYet
 from verifier.network.identity import Identity
-from verifier.network.sender import Sender
 from verifier.node.clock import Clock
 from verifier.node.journal import Journal
 from verifier.node.logs import event

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from verifier.errors import VerifierError
-from verifier.network.builder import Builder
+from verifier.network.builders.builder import Builder
 from verifier.network.errors import AllBuildersFailed, Malformed
 from verifier.node.duty import Duty
 from verifier.node.waiting import Background, Signal, persist

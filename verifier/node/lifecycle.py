@@ -5,7 +5,7 @@ import json
 import logging
 from functools import partial
 
-from verifier.network.views import VerifierAssignment
+from verifier.network.chain.views import VerifierAssignment
 from verifier.node.archive import WITHOUT_VALUES, assess, keep_receipt
 from verifier.node.commit import prepare_commit, read_peers
 from verifier.node.delivery import Delivery

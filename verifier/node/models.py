@@ -14,7 +14,7 @@ from verifier.files import read_bounded, write_file
 from verifier.models.folder import verified_folder
 from verifier.models.manifest import MAX_MANIFEST_BYTES
 from verifier.models.profiles import ModelProfile, find_bundled, load_profile
-from verifier.network.chain import Chain
+from verifier.network.chain.client import Chain
 from verifier.network.manifests import fetch_manifest
 from verifier.node.logs import event
 from verifier.node.settings import ServedProfile, Settings

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from verifier.errors import BadInput
-from verifier.network.chain import Chain
+from verifier.network.chain.client import Chain
+from verifier.network.chain.sender import Sender
+from verifier.network.chain.views import Bond, HubParams, ModelSupport, ProfileState, TaskParams
 from verifier.network.identity import Identity
-from verifier.network.sender import Sender
-from verifier.network.views import Bond, HubParams, ModelSupport, ProfileState, TaskParams
 from verifier.node.models import Key
 from verifier.node.settings import Settings
 from verifier.protocol.signatures import SigningKey

@@ -9,12 +9,12 @@ from functools import partial
 
 from verifier.errors import BadInput, InvalidEvidence, Unavailable, VerifierError
 from verifier.files import read_bounded
+from verifier.network.builders.directory import Builders
 from verifier.network.bus import Bus
-from verifier.network.chain import Chain
-from verifier.network.directory import Builders
+from verifier.network.chain.client import Chain
+from verifier.network.chain.sender import Sender
+from verifier.network.chain.views import Block
 from verifier.network.identity import Identity
-from verifier.network.sender import Sender
-from verifier.network.views import Block
 from verifier.node.clock import Clock
 from verifier.node.database import require_owner
 from verifier.node.duty import Services

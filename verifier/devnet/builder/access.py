@@ -9,9 +9,9 @@ from verifier.devnet.chain.hub import NONCE
 from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.state import Round
 from verifier.devnet.faults import BuilderFaults
+from verifier.network.builders.objects import SERVICE, RequestAuth
 from verifier.network.convert import from_message
 from verifier.network.identity import Identity
-from verifier.network.objects import SERVICE, RequestAuth
 from verifier.network.proto.nexus_pb2 import TaskDataRequestAuthV1
 from verifier.protocol.signatures import SigningKey, verify_signature
 

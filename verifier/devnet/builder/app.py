@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from verifier.devnet.builder.access import data_error
 from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, Builder
+from verifier.network.builders.objects import SERVICE
 from verifier.network.errors import Malformed
-from verifier.network.objects import SERVICE
 from verifier.network.proto import nexus_pb2
 
 _HELD_PIECES = 16

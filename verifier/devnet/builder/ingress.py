@@ -16,9 +16,9 @@ from verifier.devnet.chain.rules import Missing, Refused, TooEarly, Unauthorized
 from verifier.devnet.chain.state import Round
 from verifier.devnet.ledger import Ledger
 from verifier.errors import InvalidEvidence
-from verifier.network import objects
+from verifier.network.builders import objects
+from verifier.network.builders.objects import READY, ByteRange, ObjectKind, ObjectRef, StorageConfirmation
 from verifier.network.convert import from_message, to_message
-from verifier.network.objects import READY, ByteRange, ObjectKind, ObjectRef, StorageConfirmation
 from verifier.network.proto import nexus_pb2 as nexus
 from verifier.protocol.bundles import ARTIFACT_IDS, BundleManifest, bundle_hash
 from verifier.protocol.framing import digest

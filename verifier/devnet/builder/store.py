@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from verifier.devnet.faults import Part
+from verifier.network.builders.objects import READY, ObjectRef
 from verifier.network.convert import to_message
-from verifier.network.objects import READY, ObjectRef
 from verifier.network.proto import nexus_pb2, task_pb2
 from verifier.protocol.bundles import bundle_hash
 from verifier.protocol.framing import digest

@@ -8,7 +8,7 @@ from verifier.devnet.chain.params import DENOM
 from verifier.devnet.chain.rules import demand, found
 from verifier.devnet.chain.spelling import InvalidArgument, Json, base64, wide
 from verifier.devnet.chain.transactions import INDEXED_BLOCKS, Failed, Response, Transactions
-from verifier.network.transactions import PUBLIC_KEY_TYPE
+from verifier.network.chain.transactions import PUBLIC_KEY_TYPE
 from verifier.protocol.framing import digest, u64
 
 

@@ -11,16 +11,16 @@ from verifier.devnet.chain.hub import Account
 from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.params import DENOM
 from verifier.devnet.chain.rules import Effect, Refused, Unauthorized, demand, no_effect
-from verifier.network.convert import decode, from_message
-from verifier.network.errors import Malformed
-from verifier.network.identity import registration_digest
-from verifier.network.proto import cosmos_pb2, hub_pb2, task_pb2
-from verifier.network.transactions import (
+from verifier.network.chain.transactions import (
     PUBLIC_KEY_TYPE,
     SIGN_MODE_DIRECT,
     SupportConfirmation,
     transaction_digest,
 )
+from verifier.network.convert import decode, from_message
+from verifier.network.errors import Malformed
+from verifier.network.identity import registration_digest
+from verifier.network.proto import cosmos_pb2, hub_pb2, task_pb2
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import ResultReceipt, VerifyCommit
 from verifier.protocol.signatures import account_address, verify_signature

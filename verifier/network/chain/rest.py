@@ -11,10 +11,10 @@ import httpx
 from pydantic import BaseModel, ValidationError, create_model
 
 from verifier.errors import BadInput, Unavailable, VerifierError
+from verifier.network.chain.views import Block, at
 from verifier.network.errors import Malformed, NotYet, TransactionRejected, quote
 from verifier.network.hedge import cancel, hedge
 from verifier.network.http import describe, new_client, read_body
-from verifier.network.views import Block, at
 from verifier.protocol.records import Record, explain, json_value
 
 BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"

@@ -7,9 +7,9 @@ from google.protobuf.message import Message
 from pydantic import Field
 
 from verifier.errors import Unavailable
+from verifier.network.chain.rest import parse
 from verifier.network.errors import Malformed, quote
 from verifier.network.http import body_pieces, read_body
-from verifier.network.rest import parse
 from verifier.protocol.framing import u32
 from verifier.protocol.records import Record
 

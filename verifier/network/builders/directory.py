@@ -9,15 +9,15 @@ from typing import Self, TypeVar
 import httpx
 
 from verifier.errors import BadInput, InvalidEvidence, Unavailable, VerifierError
-from verifier.network.builder import Builder
-from verifier.network.chain import Chain
-from verifier.network.connect import Channel
+from verifier.network.builders.builder import Builder
+from verifier.network.builders.connect import Channel
+from verifier.network.builders.ingress import Ingress, Timeouts
+from verifier.network.chain.client import Chain
+from verifier.network.chain.views import Endpoint
 from verifier.network.errors import Advice, AllBuildersFailed, BuilderError, quote
 from verifier.network.hedge import hedge, together
 from verifier.network.http import new_client, pinned_tls
 from verifier.network.identity import Identity
-from verifier.network.ingress import Ingress, Timeouts
-from verifier.network.views import Endpoint
 
 SCHEMES = {"https": "https", "grpcs": "https", "http": "http", "grpc": "http"}
 DESCRIPTOR_SECONDS = 300

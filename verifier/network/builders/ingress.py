@@ -11,13 +11,13 @@ from typing import TypeVar
 import httpx
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from verifier.network import objects
-from verifier.network.connect import Channel, ConnectError
+from verifier.network.builders import objects
+from verifier.network.builders.connect import Channel, ConnectError
+from verifier.network.builders.objects import SERVICE, ByteRange, ObjectRef, RequestAuth, StorageConfirmation
 from verifier.network.convert import decode, from_message, to_message
 from verifier.network.errors import Advice, BuilderError, Malformed
 from verifier.network.http import PinMismatch, describe, tls_failure
 from verifier.network.identity import Identity
-from verifier.network.objects import SERVICE, ByteRange, ObjectRef, RequestAuth, StorageConfirmation
 from verifier.network.proto import nexus_pb2 as nexus
 from verifier.network.proto import task_pb2
 from verifier.protocol.facts import TaskFacts

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from google.protobuf.message import Message
 
 from verifier.errors import BadInput
-from verifier.network import transactions
-from verifier.network.chain import Chain
+from verifier.network.chain import transactions
+from verifier.network.chain.client import Chain
 from verifier.network.errors import quote
 from verifier.network.keystore import KeyProof
 from verifier.protocol.signatures import account_address

@@ -10,11 +10,11 @@ from fractions import Fraction
 from google.protobuf.message import Message
 
 from verifier.errors import Unavailable
-from verifier.network import transactions
-from verifier.network.chain import Chain
+from verifier.network.chain import transactions
+from verifier.network.chain.client import Chain
+from verifier.network.chain.views import Account, HubParams, TransactionResult
 from verifier.network.errors import TransactionRejected, quote
 from verifier.network.identity import Identity
-from verifier.network.views import Account, HubParams, TransactionResult
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import ResultReceipt, VerifyCommit
 from verifier.protocol.signatures import SigningKey

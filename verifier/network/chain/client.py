@@ -11,11 +11,11 @@ import httpx
 from pydantic import AliasPath, Field, ValidationError
 
 from verifier.errors import Unavailable
-from verifier.network import views
+from verifier.network.chain import views
+from verifier.network.chain.rest import BLOCKS, Gateway
 from verifier.network.errors import Malformed, NotYet
 from verifier.network.hedge import together
 from verifier.network.identity import Participant
-from verifier.network.rest import BLOCKS, Gateway
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.records import U64, Address, Items, Record, explain
 

@@ -3,13 +3,13 @@
 import asyncio
 
 from verifier.errors import InvalidEvidence, require
-from verifier.network.chain import Chain
+from verifier.network.builders.ingress import Ingress
+from verifier.network.builders.objects import ObjectRef, StorageConfirmation
+from verifier.network.chain.client import Chain
 from verifier.network.convert import from_message
 from verifier.network.errors import Advice, BuilderError, Malformed
 from verifier.network.hedge import together
 from verifier.network.identity import Participant
-from verifier.network.ingress import Ingress
-from verifier.network.objects import ObjectRef, StorageConfirmation
 from verifier.network.proto.task_pb2 import InferReceiptV3
 from verifier.protocol.bundles import MAX_MANIFEST_BYTES, Bundle, bundle_hash
 from verifier.protocol.facts import TaskFacts

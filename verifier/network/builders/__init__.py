@@ -1,0 +1,1 @@
+"""Task Builders: finding them, fetching a Task's objects, and relaying our messages."""

@@ -1,0 +1,1 @@
+"""The chain: queries over REST, and the transactions that we send."""
