@@ -18,8 +18,8 @@ from verifier.audit.run import audit
 from verifier.audit.trace import trace
 from verifier.errors import BadInput, EngineFault, VerifierError
 from verifier.files import as_task_id
+from verifier.node.journal.views import duty_status
 from verifier.node.settings import load_settings
-from verifier.node.views import duty_status
 from verifier.task.pipeline import Verifier
 from verifier.task.transcripts.check import check_transcripts
 from verifier.task.transcripts.reading import read_lines

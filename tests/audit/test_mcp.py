@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from verifier.node.journal import Journal
-from verifier.node.record import DutyRecord, Step
+from verifier.node.journal.record import DutyRecord, Step
+from verifier.node.journal.store import Journal
 
 mcp = pytest.importorskip("mcp", reason="needs the mcp extra")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from verifier.audit.run import Sources, audit
-from verifier.node.journal import OWN_VALUES, WORKER_VALUES, Journal
-from verifier.node.views import board
+from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES, Journal
+from verifier.node.journal.views import board
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.messages import VerifyCommit, result_commitment
 from verifier.protocol.values import verifier_value_root

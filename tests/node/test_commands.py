@@ -15,7 +15,7 @@ from support.tasks import run_verifier
 from verifier.cli.common import show_table
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
-from verifier.node.journal import Journal
+from verifier.node.journal.store import Journal
 from verifier.node.process import run_node
 from verifier.node.settings import load_settings
 
@@ -184,7 +184,7 @@ def test_a_damaged_journal_gives_an_error_and_no_traceback(tmp_path):
 
 
 def test_help_and_status_import_nothing_heavy():
-    probe = "import sys, verifier.cli.app, verifier.node.views, verifier.node.settings; print(*sys.modules)"
+    probe = "import sys, verifier.cli.app, verifier.node.journal.views, verifier.node.settings; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", probe], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -10,8 +10,8 @@ from support.node import in_a_loop, rig
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.faults import BuilderFaults
 from verifier.devnet.soak.tasks import Sort
-from verifier.node import views
-from verifier.node.record import DutyRecord
+from verifier.node.journal import views
+from verifier.node.journal.record import DutyRecord
 from verifier.task.receipt import read_receipt
 
 REPORT, VOTE, SPLIT = ("report", "report"), ("vote", "vote"), ("vote", "report")

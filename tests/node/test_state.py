@@ -10,12 +10,12 @@ from support.node import in_a_loop, rig
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.net import Devnet
 from verifier.errors import BadInput
-from verifier.node.journal import Journal
+from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.store import Journal
+from verifier.node.journal.transfer import export_journal, import_journal
+from verifier.node.journal.views import duty_status
 from verifier.node.policy import Action, Peers, Situation, decide, decision_height, rescue_height
-from verifier.node.record import DutyRecord
 from verifier.node.settings import load_settings
-from verifier.node.transfer import export_journal, import_journal
-from verifier.node.views import duty_status
 from verifier.protocol.addresses import address_text
 
 OPERATOR = address_text(b"o" * 20)

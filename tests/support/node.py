@@ -16,8 +16,8 @@ from verifier.devnet.nodes import running_node, write_node
 from verifier.devnet.peers import Script
 from verifier.devnet.soak.tasks import Sort, make_task
 from verifier.errors import EngineFault
+from verifier.node.journal.views import duty_status
 from verifier.node.settings import load_settings
-from verifier.node.views import duty_status
 
 PARAMS = Params(
     block_seconds=None, commit_window_blocks=60, reveal_window_blocks=60, self_rescue_margin_blocks=1

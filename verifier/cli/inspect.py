@@ -38,7 +38,7 @@ def status(
     task_id: TaskPrefix = None, config: ConfigFile = None, state_dir: StateDir = None, as_json: Json = False
 ) -> None:
     """One duty in plain words, with its next deadline. By default the newest."""
-    from verifier.node.views import duty_status
+    from verifier.node.journal.views import duty_status
 
     view = duty_status(_state_dir(config, state_dir), task_id)
     if as_json:
@@ -70,7 +70,7 @@ def board(
     as_json: Json = False,
 ) -> None:
     """Recent duties, newest first, and Workers by their pooled record, worst first."""
-    from verifier.node import views
+    from verifier.node.journal import views
 
     view = views.board(_state_dir(config, state_dir), limit)
     if as_json:
@@ -104,7 +104,7 @@ def _seconds(text: str) -> float:
 
 
 def _cursor(state_dir: Path, since: str) -> int:
-    from verifier.node.views import cursor_at
+    from verifier.node.journal.views import cursor_at
 
     if re.fullmatch(r"[0-9]{1,18}", since):
         return int(since)
@@ -129,8 +129,8 @@ def watch(
     For one duty, exits 0 when it is finished, 1 if it failed, and 3 if --for ran out first.
     For all, exits when --for runs out: 1 if a duty failed meanwhile, and otherwise 0.
     """
-    from verifier.node.record import FAILURES, Step
-    from verifier.node.views import duty_status, steps_after
+    from verifier.node.journal.record import FAILURES, Step
+    from verifier.node.journal.views import duty_status, steps_after
 
     folder = _state_dir(config, state_dir)
     end = time.monotonic() + _seconds(duration) if duration else float("inf")

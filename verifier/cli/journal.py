@@ -18,8 +18,8 @@ def export(
     file: ExportFile, config: ConfigFile = None, password_file: PasswordFile = None, as_json: Json = False
 ) -> None:
     """Write the journal, receipts and Tasks to one encrypted file, and retire this copy."""
+    from verifier.node.journal.transfer import export_journal
     from verifier.node.settings import load_settings
-    from verifier.node.transfer import export_journal
 
     settings = load_settings(config)
     if not (password := ask_password(file, password_file or settings.key.password_file, twice=True)):
@@ -34,8 +34,8 @@ def import_(
     file: ExportFile, config: ConfigFile = None, password_file: PasswordFile = None, as_json: Json = False
 ) -> None:
     """Unpack an export into the settings' state folder, which must hold no journal."""
+    from verifier.node.journal.transfer import import_journal
     from verifier.node.settings import load_settings
-    from verifier.node.transfer import import_journal
 
     settings = load_settings(config)
     password = ask_password(file, password_file or settings.key.password_file)
@@ -46,8 +46,8 @@ def import_(
 @app.command()
 def acknowledge(config: ConfigFile = None, as_json: Json = False) -> None:
     """Raise hands again after a foreign commit. First make sure that no other node holds this key."""
-    from verifier.node.database import open_for_reading
-    from verifier.node.journal import Journal
+    from verifier.node.journal.database import open_for_reading
+    from verifier.node.journal.store import Journal
     from verifier.node.settings import load_settings
 
     state_dir = load_settings(config).state_dir

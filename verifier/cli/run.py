@@ -59,9 +59,9 @@ def serve_one(
     import shutil
 
     from verifier.errors import BadInput
+    from verifier.node.journal.record import FAILURES, Outcome
+    from verifier.node.journal.views import duty_status
     from verifier.node.process import run_duty, with_signals
-    from verifier.node.record import FAILURES, Outcome
-    from verifier.node.views import duty_status
     from verifier.task.receipt import RECEIPT_FILE, read_receipt
 
     if out and (out / RECEIPT_FILE).exists() and read_receipt(out).task_id != task_id:

@@ -19,7 +19,7 @@ from verifier.engine.interface import EngineConfig
 from verifier.errors import EngineFault
 from verifier.models.folder import verified_folder
 from verifier.node.daemon import Node
-from verifier.node.record import DutyRecord
+from verifier.node.journal.record import DutyRecord
 from verifier.node.settings import load_settings
 from verifier.task.pipeline import Verifier
 from verifier.task.receipt import Receipt, read_receipt

@@ -19,7 +19,7 @@ from verifier.models.profiles import ModelProfile
 from verifier.network.hedge import cancel
 from verifier.network.keystore import save_key
 from verifier.node.daemon import Node
-from verifier.node.journal import Journal
+from verifier.node.journal.store import Journal
 from verifier.node.metrics import Metrics
 from verifier.node.models import Engines
 from verifier.node.settings import Settings

@@ -8,11 +8,11 @@ from verifier.errors import InvalidEvidence, Unavailable
 from verifier.network.builders.candidacy import Announcement
 from verifier.network.chain.views import Window
 from verifier.network.errors import NotYet
-from verifier.node.duty import Duty, Services
+from verifier.node.duty.state import Duty, Services
+from verifier.node.journal.record import DutyRecord, Step
+from verifier.node.journal.reserve import bytes_for_duty
 from verifier.node.logs import event
 from verifier.node.policy import has_time, seconds_needed
-from verifier.node.record import DutyRecord, Step
-from verifier.node.reserve import bytes_for_duty
 from verifier.node.standing import Standing
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.messages import Handraise, Member

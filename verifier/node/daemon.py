@@ -8,11 +8,11 @@ from functools import partial
 
 from verifier.errors import BadInput, Unavailable
 from verifier.node.admission import Admission, DutyKey
-from verifier.node.archive import prune
-from verifier.node.duty import Duty, Services
-from verifier.node.lifecycle import serve
+from verifier.node.duty.archive import prune
+from verifier.node.duty.lifecycle import serve
+from verifier.node.duty.state import Duty, Services
+from verifier.node.journal.record import DutyRecord, Outcome, Step
 from verifier.node.logs import event
-from verifier.node.record import DutyRecord, Outcome, Step
 from verifier.node.standing import Standing, read_standing
 from verifier.node.waiting import Background, persist
 

@@ -16,7 +16,7 @@ from verifier.network.chain.sender import Sender
 from verifier.network.envelope import CLOCK_SKEW_MS
 from verifier.network.identity import Identity
 from verifier.node.clock import MAX_LAG_SECONDS
-from verifier.node.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
+from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
 from verifier.node.metrics import Metrics
 from verifier.node.models import resolve_profile
 from verifier.node.settings import ServedProfile, Settings

@@ -13,11 +13,11 @@ from starlette.applications import Starlette
 from verifier.errors import BadInput
 from verifier.network.hedge import cancel
 from verifier.node.daemon import Node
-from verifier.node.duty import Services
-from verifier.node.journal import Journal
+from verifier.node.duty.state import Services
+from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.store import Journal
 from verifier.node.logs import event
 from verifier.node.metrics import Metrics, observability_app
-from verifier.node.record import DutyRecord
 from verifier.node.settings import MetricsSettings, Settings
 from verifier.node.startup import open_services
 from verifier.protocol.signatures import SigningKey

@@ -16,9 +16,9 @@ from verifier.network.chain.sender import Sender
 from verifier.network.chain.views import Block
 from verifier.network.identity import Identity
 from verifier.node.clock import Clock
-from verifier.node.database import require_owner
-from verifier.node.duty import Services
-from verifier.node.journal import Journal
+from verifier.node.duty.state import Services
+from verifier.node.journal.database import require_owner
+from verifier.node.journal.store import Journal
 from verifier.node.metrics import Metrics
 from verifier.node.models import Engines, Models
 from verifier.node.settings import Settings

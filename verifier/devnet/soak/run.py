@@ -22,7 +22,7 @@ from verifier.devnet.soak.process import ANY_TIME, NodeProcess, small_disk
 from verifier.devnet.soak.tasks import Sort, make_task
 from verifier.devnet.tiny import write_tiny_model
 from verifier.network.hedge import together
-from verifier.node.record import Step
+from verifier.node.journal.record import Step
 from verifier.node.waiting import Background
 from verifier.task.pipeline import Verifier
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from verifier.network.keystore import load_key, stored_password
 from verifier.node import logs
-from verifier.node.journal import Journal
+from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.store import Journal
 from verifier.node.process import run_node, with_signals
-from verifier.node.record import DutyRecord
 from verifier.node.settings import load_settings
 
 _armed: set[str] = set()

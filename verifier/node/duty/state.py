@@ -16,11 +16,11 @@ from verifier.network.chain.sender import Sender
 from verifier.network.errors import NotYet
 from verifier.network.identity import Identity
 from verifier.node.clock import Clock
-from verifier.node.journal import Journal
+from verifier.node.journal.record import FAILURES, DutyRecord
+from verifier.node.journal.store import Journal
 from verifier.node.logs import event
 from verifier.node.metrics import Metrics
 from verifier.node.models import Key, Models
-from verifier.node.record import FAILURES, DutyRecord
 from verifier.node.settings import Settings
 from verifier.node.waiting import persist
 from verifier.protocol.facts import TaskFacts

@@ -8,9 +8,9 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 from verifier.errors import Unavailable
 from verifier.network.errors import Advice
 from verifier.network.hedge import together
-from verifier.node.duty import Duty
-from verifier.node.journal import OWN_VALUES, WORKER_VALUES
-from verifier.node.record import Step
+from verifier.node.duty.state import Duty
+from verifier.node.journal.record import Step
+from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
 from verifier.protocol.bundles import Bundle
 from verifier.protocol.messages import ResultReceipt
 from verifier.protocol.profile import Profile

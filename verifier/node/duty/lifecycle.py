@@ -6,15 +6,15 @@ import logging
 from functools import partial
 
 from verifier.network.chain.views import VerifierAssignment
-from verifier.node.archive import WITHOUT_VALUES, assess, keep_receipt
-from verifier.node.commit import prepare_commit, read_peers
-from verifier.node.delivery import Delivery
-from verifier.node.duty import Duty
-from verifier.node.evidence import Evidence
-from verifier.node.record import Outcome, Step
-from verifier.node.reserve import bytes_for_duty
-from verifier.node.reveal import compare_stored, prepare_reveal, upload_bundle
-from verifier.node.scoring import Scoring
+from verifier.node.duty.archive import WITHOUT_VALUES, assess, keep_receipt
+from verifier.node.duty.commit import prepare_commit, read_peers
+from verifier.node.duty.delivery import Delivery
+from verifier.node.duty.evidence import Evidence
+from verifier.node.duty.reveal import compare_stored, prepare_reveal, upload_bundle
+from verifier.node.duty.scoring import Scoring
+from verifier.node.duty.state import Duty
+from verifier.node.journal.record import Outcome, Step
+from verifier.node.journal.reserve import bytes_for_duty
 from verifier.node.waiting import Background, persist
 from verifier.protocol.messages import Handraise, ResultReceipt, VerifyCommit
 

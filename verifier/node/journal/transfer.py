@@ -15,8 +15,8 @@ from nacl.exceptions import CryptoError
 
 from verifier.errors import BadInput
 from verifier.files import sync_folder
-from verifier.node.database import JOURNAL_FILE, open_for_reading, require_owner
-from verifier.node.journal import Journal, lock_state
+from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, require_owner
+from verifier.node.journal.store import Journal, lock_state
 
 _MAGIC = b"verifier-journal-export 1\n"
 _FOLDERS = "receipts", "tasks", "manifests"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from verifier.errors import VerifierError
 from verifier.network.builders.builder import Builder
 from verifier.network.errors import AllBuildersFailed, Malformed
-from verifier.node.duty import Duty
+from verifier.node.duty.state import Duty
 from verifier.node.waiting import Background, Signal, persist
 from verifier.protocol.bundles import Bundle
 from verifier.protocol.profile import Profile

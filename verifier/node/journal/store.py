@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 from filelock import FileLock, Timeout
 
 from verifier.errors import BadInput
-from verifier.node.database import open_for_writing, read_meta
-from verifier.node.record import DutyRecord
-from verifier.node.reserve import Reserve, is_disk_full
+from verifier.node.journal.database import open_for_writing, read_meta
+from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.reserve import Reserve, is_disk_full
 
 T = TypeVar("T")
 OWN_VALUES, WORKER_VALUES = "own_values", "worker_values"

@@ -9,7 +9,7 @@ from typing import TypeVar
 from verifier.errors import Unavailable
 from verifier.network.builders.builder import Builder
 from verifier.network.errors import Advice, AllBuildersFailed
-from verifier.node.duty import Duty
+from verifier.node.duty.state import Duty
 from verifier.node.policy import rescue_height
 from verifier.node.waiting import Background, persist
 

@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from functools import partial
 
 from verifier.models.profiles import ModelProfile
-from verifier.node.duty import Duty, Services
-from verifier.node.journal import OWN_VALUES, WORKER_VALUES
-from verifier.node.record import DutyRecord
-from verifier.node.reveal import Compared
-from verifier.node.scoring import LAST, Scoring
+from verifier.node.duty.reveal import Compared
+from verifier.node.duty.scoring import LAST, Scoring
+from verifier.node.duty.state import Duty, Services
+from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
 from verifier.protocol.messages import ResultReceipt, VerifyCommit
 from verifier.task.assessment.pool import WorkerRecord
 from verifier.task.assessment.record import Assessment

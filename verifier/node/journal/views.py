@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from verifier.errors import BadInput
-from verifier.node.database import open_for_reading, read_meta
-from verifier.node.record import DutyRecord, Outcome, Step
+from verifier.node.journal.database import open_for_reading, read_meta
+from verifier.node.journal.record import DutyRecord, Outcome, Step
 
 View = dict[str, Any]
 

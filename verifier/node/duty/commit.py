@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from verifier.errors import Unavailable
 from verifier.network.hedge import together
-from verifier.node.duty import Duty
-from verifier.node.journal import OWN_VALUES, WORKER_VALUES
+from verifier.node.duty.scoring import Scoring
+from verifier.node.duty.state import Duty
+from verifier.node.journal.record import Step
+from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
 from verifier.node.policy import Action, Peers, Situation, decide, decision_height
-from verifier.node.record import Step
-from verifier.node.scoring import Scoring
 from verifier.node.waiting import Background
 from verifier.protocol.messages import VerifyCommit, builder_bitmap, result_commitment
 from verifier.protocol.values import verifier_value_root

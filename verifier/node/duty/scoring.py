@@ -7,8 +7,8 @@ from itertools import count
 
 from verifier.engine.interface import Scores
 from verifier.errors import InvalidEvidence
-from verifier.node.duty import Duty
-from verifier.node.evidence import Evidence
+from verifier.node.duty.evidence import Evidence
+from verifier.node.duty.state import Duty
 from verifier.node.waiting import persist
 from verifier.task.checks import check_decode, check_scorable
 from verifier.task.data import Tokens

@@ -1,0 +1,1 @@
+"""One duty, from a raised hand to its settlement."""

@@ -1,0 +1,1 @@
+"""What the node stores, so that a restart resends and never signs anew."""
