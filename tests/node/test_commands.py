@@ -184,7 +184,8 @@ def test_a_damaged_journal_gives_an_error_and_no_traceback(tmp_path):
 
 
 def test_help_and_status_import_nothing_heavy():
-    probe = "import sys, verifier.cli.app, verifier.node.journal.views, verifier.node.settings; print(*sys.modules)"
+    modules = "verifier.cli.app, verifier.node.journal.views, verifier.node.settings"
+    probe = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", probe], capture_output=True, text=True, check=True
     ).stdout.split()
