@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from verifier.engine.sizes import size_text
+
 T = TypeVar("T")
 Ids = NDArray[np.uint32]
 Floats = NDArray[np.float32]
+# Block FP8 weights as they are stored, or rounded again under scales that are powers of two, as vLLM has
+# them when it runs DeepGEMM.
+Fp8Scales = Literal["stored", "power-of-two"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,43 @@ class EngineConfig:
     dtype: str | None = None  # the checkpoint's own
     batch_tokens: int | None = None  # the most tokens in one forward pass; chosen by device
     prefix_cache_bytes: int | None = None  # chosen by device; 0 turns reuse off
+    weight_memory: int | None = None  # the most bytes of weights kept on the device; by default, what fits
+    fp8_scales: Fp8Scales = "stored"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Where one model's weights stay, and what that leaves for Tasks. Sizes are in bytes."""
+
+    device: str
+    free_bytes: int  # what the device had free before the load
+    resident_bytes: int  # weights that stay on the device
+    host_bytes: int  # weights that a GPU fetches from host memory for every batch
+    file_bytes: int  # weights that are read from the model's files for every batch
+    working_bytes: int  # one batch's activations and logits, and the streamed layers that are in use
+    cache_bytes: int  # the prefix cache, which gives way to a long Task
+    batch_tokens: int
+    longest_task: int  # prompt and output tokens, at most the model's context; 0 if nothing fits
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self.host_bytes + self.file_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.resident_bytes + self.streamed_bytes
+
+    def __str__(self) -> str:
+        places = {
+            f"stay on {self.device}": self.resident_bytes,
+            "are streamed from host memory": self.host_bytes,
+            "are streamed from the files": self.file_bytes,
+        }
+        weights = ", ".join(f"{size_text(size)} {place}" for place, size in places.items() if size)
+        return (
+            f"of the weights, {weights}; with {size_text(self.free_bytes)} free, "
+            f"the longest Task that fits has {self.longest_task:,} tokens"
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +72,12 @@ class EngineInfo:
     context_length: int
     batch_tokens: int
     stack: dict[str, str]  # the device type and versions that decide the bits of a result
+    memory: MemoryPlan | None = None  # None for a server whose memory is not ours to plan
+
+    @property
+    def longest_task(self) -> int:
+        """What to promise. A longer Task within the context is sound, and is still tried."""
+        return self.memory.longest_task if self.memory else self.context_length
 
 
 @dataclass(frozen=True)
