@@ -63,13 +63,15 @@ def rank_logits(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @triton.jit
-def _weigh(logits, emitted, best, out, temperature, VOCAB: tl.constexpr, STEP: tl.constexpr):
+def _weigh(logits, targets, best, out, temperature, VOCAB: tl.constexpr, STEP: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    own, top = tl.load(emitted + row), tl.load(best + row)
+    target, top = tl.load(targets + row), tl.load(best + row)
+    own = tl.load(logits + row * VOCAB + target).to(tl.float32)
     sharpness = 1.0 / temperature
     total = tl.zeros([STEP], tl.float32)
     below = tl.zeros([STEP], tl.float32)
     above = tl.zeros([STEP], tl.float32)
+    before = tl.zeros([STEP], tl.float32)
     count = tl.zeros([STEP], tl.float32)
     for first in range(0, VOCAB, STEP):
         column = first + tl.arange(0, STEP)
@@ -78,17 +80,19 @@ def _weigh(logits, emitted, best, out, temperature, VOCAB: tl.constexpr, STEP: t
         total += weight
         below += tl.where(x < own, weight, 0.0)
         above += tl.where(x > own, weight, 0.0)
+        before += tl.where(column < target, weight, 0.0)
         count += tl.where(x > own, 1.0, 0.0)
-    tl.store(out + row * 4, tl.sum(total))
-    tl.store(out + row * 4 + 1, tl.sum(below))
-    tl.store(out + row * 4 + 2, tl.sum(above))
-    tl.store(out + row * 4 + 3, tl.sum(count))
+    tl.store(out + row * 5, tl.sum(total))
+    tl.store(out + row * 5 + 1, tl.sum(below))
+    tl.store(out + row * 5 + 2, tl.sum(above))
+    tl.store(out + row * 5 + 3, tl.sum(before))
+    tl.store(out + row * 5 + 4, tl.sum(count))
 
 
-def weigh_logits(logits: Tensor, emitted: Tensor, best: Tensor, temperature: float) -> Tensor:
+def weigh_logits(logits: Tensor, targets: Tensor, best: Tensor, temperature: float) -> Tensor:
     rows, vocab_size = logits.shape
     if logits.data_ptr() % 16:  # rows from the middle of an odd vocabulary would compile another variant
         logits = logits.clone()
-    out = emitted.new_empty(rows, 4)
-    _weigh[(rows,)](logits, emitted, best, out, temperature, vocab_size, 4096, num_warps=8)
+    out = best.new_empty(rows, 5)
+    _weigh[(rows,)](logits, targets, best, out, temperature, vocab_size, 4096, num_warps=8)
     return out

@@ -53,17 +53,23 @@ def rank_logits(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     return candidates.gather(1, places), ids.gather(1, places).int(), torch.cat(sums)[:rows].log()
 
 
-def weigh_logits(logits: Tensor, emitted: Tensor, best: Tensor, temperature: float) -> Tensor:
-    """[rows, 4]: sums of exp((x - best) / temperature) over all logits, those below the emitted logit and
-    those above it; then how many are above it."""
+def weigh_logits(logits: Tensor, targets: Tensor, best: Tensor, temperature: float) -> Tensor:
+    """[rows, 5]: sums of exp((x - best) / temperature) over all logits, those below the target's logit, those
+    above it and those with a lower id; then how many are above it."""
     sums, masks = [], None
     for part, x in _in_float32(logits):
         if masks is None:
             masks = x.new_empty(len(x), 2, x.shape[1])  # rows first, so that each stays with its thread
-            emitted, best = (pad(column, (0, len(x)))[:, None] for column in (emitted, best))
+            targets, best = (pad(column, (0, len(x)))[:, None] for column in (targets, best))
+            groups, lanes = (torch.arange(n, device=x.device) for n in (x.shape[1] // GROUP, GROUP))
         rows = slice(part.start, part.start + len(x))
-        torch.lt(x, emitted[rows], out=masks[:, 0])
-        count = torch.gt(x, emitted[rows], out=masks[:, 1]).sum(1)
+        emitted, group, lane = x.gather(1, targets[rows]), targets[rows] // GROUP, targets[rows] % GROUP
+        torch.lt(x, emitted, out=masks[:, 0])
+        count = torch.gt(x, emitted, out=masks[:, 1]).sum(1)
         weights = x.sub_(best[rows]).mul_(LOG2_E / temperature).exp2_()
-        sums.append(torch.stack([weights.sum(1), *masks.mul_(weights[:, None]).sum(2).t(), count], 1))
+        of_groups, in_group = weights.view(len(x), -1, GROUP).sum(2), weights.gather(1, group * GROUP + lanes)
+        before = (of_groups * (groups < group)).sum(1) + (in_group * (lanes < lane)).sum(1)
+        sums.append(
+            torch.stack([of_groups.sum(1), *masks.mul_(weights[:, None]).sum(2).t(), before, count], 1)
+        )
     return torch.cat(sums)[: len(logits)]

@@ -58,6 +58,9 @@ def drawn(sampling, noise, count, seed=0):
         count_above=(ours > own).sum(axis=1),
         gap=np.float32(ours.max(axis=1) - own[:, 0]),
         top_k_mass=np.float32(np.take_along_axis(mass, order[:, : sampling.top_k or None], 1).sum(axis=1)),
+        mass_before=np.float32((mass * (np.arange(VOCABULARY) < tokens[:, None])).sum(axis=1)),
+        top_ids=order[:, :TOP_K],
+        top_gap=np.float32(ours.max(axis=1)[:, None] - np.take_along_axis(ours, order[:, :TOP_K], 1)),
     )
     top = np.float32(np.take_along_axis(raw, order[:, :TOP_K], 1))
     scores = Scores(np.float32(raw[rows, tokens]), np.zeros(count), order[:, :TOP_K], top, draws=draws)

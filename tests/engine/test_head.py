@@ -63,7 +63,18 @@ def expected_draw(logits, one, row):
     logprobs = scaled - np.logaddexp.reduce(scaled)
     p = np.exp(logprobs)
     kept = np.sort(p)[::-1][: settings.top_k or None].sum()
-    return logprobs[one.output[row]], p[x < own].sum(), p[x > own].sum(), (x > own).sum(), x.max() - own, kept
+    best, masses = np.argsort(-x, kind="stable")[: one.top_k], (p[x < own].sum(), p[x > own].sum())
+    before, gaps = p[: one.output[row]].sum(), x.max() - x
+    return (
+        logprobs[one.output[row]],
+        *masses,
+        (x > own).sum(),
+        x.max() - own,
+        kept,
+        before,
+        *best,
+        *gaps[best],
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -112,7 +112,7 @@ class Request:
 class Draws:
     """Where each emitted token stood after penalties and temperature, before top-k and top-p.
 
-    A greedy request is described at temperature 1. Every array is [n].
+    A greedy request is described at temperature 1. Arrays are [n] unless noted.
     """
 
     logprob: Floats
@@ -121,6 +121,9 @@ class Draws:
     count_above: Ids  # how many those are
     gap: Floats  # the best logit less the emitted token's, after penalties and before temperature
     top_k_mass: Floats  # summed probability of the `Sampling.top_k` best tokens; 1 when that is off
+    mass_before: Floats  # summed probability of the tokens with a lower id
+    top_ids: Ids  # [n, K]: the best tokens after penalties, the lowest id first among equals
+    top_gap: Floats  # [n, K]: how far each of those trails the best, as `gap` does
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Reduced(NamedTuple):
     top_ids: Tensor  # [rows, k], the lowest first among equals
     log_total: Tensor  # [rows]
     probes: Tensor | None  # [rows, W] logits
-    draws: Tensor | None  # [rows, 6]
+    draws: Tensor | None  # as `weigh` lays them out
 
 
 def slice_rows(vocab_size: int, device: torch.device) -> int:
@@ -76,9 +76,10 @@ def _reduce(
         wanted = np.concatenate([wanted, request.probe_ids[outputs].astype(np.int64)], 1)
     [ids] = upload([wanted], logits.device)
     k = max(1, request.top_k)
-    draws = weigh(ops, request, first, logits, ids[:, 0], top[:, :k]) if request.sampling else None
+    top, top_ids = top[:, :k], top_ids[:, :k]
+    draws = weigh(ops, request, first, logits, ids[:, 0], top, top_ids) if request.sampling else None
     picked, top, top_ids, log_total = (
-        _to_host(x) for x in (logits.gather(1, ids).float(), top[:, :k], top_ids[:, :k], log_total)
+        _to_host(x) for x in (logits.gather(1, ids).float(), top, top_ids, log_total)
     )
     return Reduced(
         torch.from_numpy(wanted[:, 0]),
@@ -130,7 +131,9 @@ def no_scores(request: Request) -> Scores:
         ids.reshape(shape),
         floats.reshape(shape),
         None if request.probe_ids is None else floats.reshape(request.probe_ids.shape),
-        Draws(floats, floats, floats, ids, floats, floats) if request.sampling else None,
+        to_draws(floats.reshape(0, 7 + 2 * max(1, request.top_k)), request.sampling)
+        if request.sampling
+        else None,
     )
 
 

@@ -10,6 +10,7 @@ from verifier_kernels.operations import Operations
 
 GREEDY_BELOW = 1e-5  # vLLM's threshold
 SLOW_PATH_LOGITS = 1 << 25  # in float32 at once
+MOST_RANKED = 256  # `rank_logits` finds one token at a time, so beyond this a sort is faster
 
 
 def temperature_of(sampling: Sampling) -> float:
@@ -17,36 +18,40 @@ def temperature_of(sampling: Sampling) -> float:
 
 
 def weigh(
-    ops: Operations, request: Request, first: int, logits: Tensor, targets: Tensor, top: Tensor
+    ops: Operations, request: Request, first: int, logits: Tensor, targets: Tensor, top: Tensor, ids: Tensor
 ) -> Tensor:
-    """[rows, 6] for the outputs from `first`: `weigh_logits`' four columns, the top-k weight and the gap.
+    """[rows, 7 + 2K] for the outputs from `first`: `weigh_logits`' five columns, the top-k weight, the gap,
+    and the gaps and ids of the K best tokens. float32 holds every id exactly.
 
-    `top` holds the best raw logits, which serve unless penalties reorder them or more are needed.
+    `top` and `ids` are the best raw logits, which serve unless penalties reorder them or more are needed.
     """
     sampling = request.sampling
     assert sampling
-    vocab_size, temperature = logits.shape[1], temperature_of(sampling)
+    vocab_size, listed, temperature = logits.shape[1], top.shape[1], temperature_of(sampling)
     top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
 
-    def columns(logits: Tensor, targets: Tensor, top: Tensor) -> Tensor:
+    def columns(logits: Tensor, targets: Tensor, top: Tensor, ids: Tensor) -> Tensor:
         emitted = logits.gather(1, targets[:, None]).float()
-        best = top[:, :1].clone(memory_format=torch.contiguous_format)
-        sums = ops.weigh_logits(logits, emitted[:, 0], best[:, 0], temperature)
+        best, targets = (x.clone(memory_format=torch.contiguous_format) for x in (top[:, :1], targets))
+        sums = ops.weigh_logits(logits, targets, best[:, 0], temperature)
         # In float64, because the order of torch's sum depends on the shape.
         kept = ((top[:, :top_k] - best) / temperature).exp().double().sum(1, keepdim=True).float()
-        return torch.cat([sums, kept if top_k else sums[:, :1], best - emitted], 1)
+        gaps = best - torch.cat([emitted, top[:, :listed]], 1)
+        return torch.cat([sums, kept if top_k else sums[:, :1], gaps, ids[:, :listed].float()], 1)
 
     penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    if not penalised and top_k <= top.shape[1]:
-        return columns(logits, targets, top)
+    if not penalised and top_k <= listed:
+        return columns(logits, targets, top, ids)
     parts = []
     step = max(1, SLOW_PATH_LOGITS // vocab_size)
     for row in range(0, len(logits), step):
         x = logits[row : row + step].to(torch.float32, copy=True)
         if penalised:
             _penalise(x, request, sampling, first + row)
-        best = x.topk(top_k).values if top_k else x.amax(1, keepdim=True)
-        parts.append(columns(x, targets[row : row + step], best))
+        top, ids, _ = ops.rank_logits(x, top_k if listed < top_k <= MOST_RANKED else listed)
+        if top_k > top.shape[1]:
+            top = x.topk(top_k).values
+        parts.append(columns(x, targets[row : row + step], top, ids))
     return torch.cat(parts)
 
 
@@ -74,7 +79,8 @@ def _penalise(logits: Tensor, request: Request, sampling: Sampling, first: int) 
 
 
 def to_draws(columns: Floats, sampling: Sampling) -> Draws:
-    total, below, above, count, kept, gap = np.ascontiguousarray(columns.T)
+    total, below, above, before, count, kept, gap = np.ascontiguousarray(columns[:, :7].T)
+    top_gap, top_ids = np.hsplit(columns[:, 7:], 2)
     return Draws(
         logprob=-gap / np.float32(temperature_of(sampling)) - np.log(total),
         mass_below=np.minimum(below / total, 1),
@@ -82,4 +88,7 @@ def to_draws(columns: Floats, sampling: Sampling) -> Draws:
         count_above=count.astype(np.uint32),
         gap=gap,
         top_k_mass=np.minimum(kept / total, 1),
+        mass_before=np.minimum(before / total, 1),
+        top_ids=top_ids.astype(np.uint32),
+        top_gap=top_gap,
     )

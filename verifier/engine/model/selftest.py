@@ -139,8 +139,8 @@ def cases(device: torch.device, dtype: torch.dtype, with_fp8: bool) -> Iterator[
 
     def weigh_logits(ops: Operations) -> Any:
         x = logits()
-        sums = ops.weigh_logits(x, x[:, 7].float().contiguous(), x.amax(1).float(), 0.7)
-        return sums[:, :3, None], sums[:, 3].int()
+        sums = ops.weigh_logits(x, torch.full_like(x.argmax(1), 3007), x.amax(1).float(), 0.7)
+        return sums[:, :4, None], sums[:, 4].int()
 
     for case in merge_attention, convolve, delta_gates, delta_rule, rank_logits, weigh_logits:
         yield case.__name__, case
