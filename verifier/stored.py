@@ -13,7 +13,7 @@ MAX_DOCUMENT_BYTES = 4 << 20
 
 
 class Document(Record):
-    """Subclasses give both fields a default. A release that changes a format migrates the older versions."""
+    """Subclasses give both fields a default. They read every version from 1 up to their own."""
 
     format: str
     version: int
@@ -34,9 +34,9 @@ def parse_document(kind: type[D], data: bytes, source: object) -> D:
         header = _Header.model_validate(content)
         if header.format != name:
             raise BadInput(f"{source} is not a {name} file")
-        if header.version != version:
+        if header.version not in range(1, version + 1):
             raise BadInput(
-                f"{source} is {name} version {header.version}; this release reads version {version}"
+                f"{source} is {name} version {header.version}; this release reads up to version {version}"
             )
         return kind.model_validate(content)
     except UnicodeDecodeError:

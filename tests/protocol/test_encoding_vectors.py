@@ -26,8 +26,22 @@ from verifier.protocol.summary import MetricSummary
 from verifier.protocol.values import Scope, top_k_hashes, verifier_leaf_hashes, verifier_value_root
 from verifier.protocol.worker_values import decode_worker_values, encode_worker_values, worker_value_root
 
+FILES = "primitives", "signatures", "task", "verifier", "chain", "phase1"
+# The network's tests reproduce the dispatch stream's messages and the support confirmation.
+ELSEWHERE = (
+    "stream_",
+    "open_verify_",
+    "assignment_notice_",
+    "result_notice_",
+    "support_",
+    "verifier_handraise_bytes",
+)
 CASES = [
-    c for name in ("primitives", "signatures", "task", "verifier", "chain") for c in vectors(name)["cases"]
+    case
+    for name in FILES
+    for case in vectors(name)["cases"]
+    if not case["op"].startswith(ELSEWHERE)
+    and (name == "phase1" or case["op"] not in ("output_chunk_digest", "output_fin_digest"))  # wire v0.3's
 ]
 
 
@@ -140,9 +154,12 @@ OPERATIONS = {
     "verify_digest": lambda i: verify_signature(i.pubkey_hex, i.digest, i.signature_hex),
     "signature_digest": lambda i: framing.digest(i.signature_hex),
     "output_fin_digest": lambda i: worker.output_end_digest(
-        i.chain_id, i.task_hash, i.final_seq, i.output_mmr_root, i.finish_reason
+        i.chain_id, i.task_hash, i.dispatch_ticket_hash, i.final_seq, i.output_mmr_root, i.finish_reason
     ),
-    "output_chunk_digest": lambda i: worker.output_chunk_digest(i.chain_id, i.task_hash, i.seq, i.mmr_root),
+    "output_chunk_digest": lambda i: worker.output_chunk_digest(
+        i.chain_id, i.task_hash, i.dispatch_ticket_hash, i.seq, i.mmr_root
+    ),
+    "input_token_count": lambda i: worker.input_token_count(i.encoded_size_bytes, i.generated_token_count),
     "model_id": lambda i: derive_model_id(i.chain_id, i.provider, i.repo_id, i.proposer_address),
     "task_id": lambda i: worker.derive_task_id(i.session_id, i.order_sequence),
     "output_hash": lambda i: worker.output_hash([chunk.encode() for chunk in i.chunks_utf8]),

@@ -126,9 +126,7 @@ def test_any_int64_values_give_a_result_that_the_chain_can_judge(seed, count, to
     ours = random_values(seed + 1, np.arange(count), top_k)
     leaves = compare(worker, ours, TESTNET.metrics)
     exact = [abs(int(a) - int(b)) for a, b in zip(worker.logprob_fp, ours.logprob_fp, strict=True)]
-    assert leaves.abs_diff_fp.tolist() == [
-        min(d, 2**63 - 1) * f for d, f in zip(exact, worker.finite.tolist(), strict=True)
-    ]
+    assert leaves.abs_diff_fp.tolist() == [d * f for d, f in zip(exact, worker.finite.tolist(), strict=True)]
     assert ((leaves.union_js_fp >= 0) & (leaves.union_js_fp <= 693_147)).all()
     summary = summarize(leaves, TESTNET.metrics)
     assert summary.leaf_count == count

@@ -19,7 +19,7 @@ from verifier.protocol.messages import VerifyCommit
 from verifier.protocol.result import build_result
 from verifier.protocol.values import verifier_value_root
 from verifier.task.folder import write_task
-from verifier.task.receipt import Receipt, Signatures, Step, write_receipt
+from verifier.task.receipt import Milestone, Receipt, Signatures, write_receipt
 
 SALT = bytes(range(32))
 PROMPT = "a secret prompt"
@@ -36,7 +36,7 @@ def make_receipt(model, facts, ours, worker, operator=None, expiries=(100, 100),
     address = operator.address if operator else address_text(bytes(20))
     root = verifier_value_root(facts.verifier_scope(address), ours)
     result = build_result(facts, model.profile, address, ours, root, worker)
-    timeline = (Step(step="scored", time=datetime.now(UTC), height=7),)
+    timeline = (Milestone(step="scored", time=datetime.now(UTC), height=7),)
     receipt = Receipt.of(
         facts,
         model,

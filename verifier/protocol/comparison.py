@@ -32,16 +32,17 @@ class Comparison:
     union_js_fp: NDArray[np.int64] | None
     missing: NDArray[np.bool_]
     finite: NDArray[np.bool_]
+    saturated: bool = False  # as in receipts of version 1, whose differences stop at the largest int64
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
     def abs_diff_fp(self) -> NDArray[np.uint64]:
-        """Saturates at the largest int64, where the reference's subtraction overflows."""
+        """Exact: the difference of two int64 values always fits, and the chain can check it."""
         larger = np.maximum(self.worker_logprob_fp, self.verifier_logprob_fp).astype(np.uint64)
         smaller = np.minimum(self.worker_logprob_fp, self.verifier_logprob_fp).astype(np.uint64)
-        return (larger - smaller).clip(max=2**63 - 1)
+        return (larger - smaller).clip(max=2**63 - 1) if self.saturated else larger - smaller
 
     @property
     def rank_delta(self) -> NDArray[np.int64]:
@@ -108,7 +109,10 @@ def require_same_tokens(values: Values, token_ids: Array) -> None:
     )
 
 
-def compare(worker: Values, verifier: Values, spec: MetricSpec) -> Comparison:
+def compare(worker: Values | None, verifier: Values, spec: MetricSpec) -> Comparison:
+    """With no Worker values, every position is missing."""
+    if worker is None:
+        worker = Values.all_missing(verifier.token_ids, verifier.top_k)
     require_same_tokens(worker, verifier.token_ids)
     finite = worker.finite & verifier.finite
     if worker.finite.any() and not finite.any():

@@ -3,7 +3,7 @@
 from verifier.protocol.profile import EvidenceKind
 from verifier.protocol.records import U32, U64, Address, Hash, Record
 from verifier.protocol.values import Scope
-from verifier.protocol.worker import EvidenceCommitment, EvidenceCommitments
+from verifier.protocol.worker import EvidenceCommitment, EvidenceCommitments, TicketHash, input_token_count
 
 
 class TaskFacts(Record):
@@ -21,6 +21,7 @@ class TaskFacts(Record):
     profile_execution_snapshot_hash: Hash
     evidence_schema_hash: Hash
     generation_params_digest: Hash
+    dispatch_ticket_hash: TicketHash | None = None  # None in a Task stored under wire v0.3
     # From the InferReceipt query.
     infer_receipt_hash: Hash
     output_hash: Hash
@@ -30,10 +31,22 @@ class TaskFacts(Record):
     required_evidence_commitments: EvidenceCommitments
 
     @property
+    def _token_bytes(self) -> int:
+        sizes = {item.evidence_kind: item.encoded_size_bytes for item in self.required_evidence_commitments}
+        return sizes.get(EvidenceKind.WORKER_TOKEN_OPENING, 0)
+
+    @property
     def token_count(self) -> int:
         """Prompt and output together, from the size of their two artifacts."""
-        sizes = {item.evidence_kind: item.encoded_size_bytes for item in self.required_evidence_commitments}
-        return max(0, sizes.get(EvidenceKind.WORKER_TOKEN_OPENING, 0) // 4 - 2)
+        return max(0, self._token_bytes // 4 - 2)
+
+    @property
+    def input_token_count(self) -> int | None:
+        """None if the receipt's sizes fit no prompt. No honest Worker commits to such a Task."""
+        try:
+            return input_token_count(self._token_bytes, self.generated_token_count)
+        except ValueError:
+            return None
 
     def verifier_scope(self, operator: str) -> Scope:
         return Scope(

@@ -25,6 +25,17 @@ def frame(*items: bytes) -> bytes:
     return b"".join(u64(len(item)) + item for item in items)
 
 
+def unframe(data: bytes) -> list[bytes]:
+    items, start = [], 0
+    while start < len(data):
+        end = start + 8 + int.from_bytes(data[start : start + 8])
+        if end > len(data):
+            raise ValueError("an item runs past the end of its frame")
+        items.append(data[start + 8 : end])
+        start = end
+    return items
+
+
 def optional(item: bytes | None) -> bytes:
     return b"\x00" if item is None else b"\x01" + frame(item)
 

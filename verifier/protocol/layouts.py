@@ -65,12 +65,15 @@ class Layout:
             slot.view(rows)[...] = column
         return rows
 
+    def rows(self, columns: dict[str, Array], chosen: slice | Array) -> list[bytes]:
+        rows: list[bytes] = self.fill(columns, chosen).view(f"V{len(self)}").ravel().tolist()
+        return rows
+
     def hash(self, columns: dict[str, Array]) -> Hashes:
         """The SHA-256 of each row."""
         digests = []
         for block in self.blocks(len(columns[self.slots[0].name])):
-            rows = self.fill(columns, block).view(f"V{len(self)}").ravel().tolist()
-            digests.append(b"".join([sha256(row).digest() for row in rows]))
+            digests.append(b"".join([sha256(row).digest() for row in self.rows(columns, block)]))
         return np.frombuffer(b"".join(digests), HASH)
 
 
@@ -101,6 +104,20 @@ def framed_repeats(element: Layout, count: int) -> Layout:
     one = framed(element)
     slots = tuple(Slot(slot.name, slot.dtype, slot.offset, count, len(one)) for slot in one.slots if count)
     return joined(framed(u32(count)), Layout(one.template * count, slots))
+
+
+def leaf_preimage(domain: str, leaf: Layout) -> Layout:
+    """What is hashed for a leaf of any of the three trees."""
+    return framed(domain.encode(), u32(1), leaf)
+
+
+def rows_either(choice: Array, if_true: Layout, if_false: Layout, columns: dict[str, Array]) -> list[bytes]:
+    """Each row's bytes in one of two layouts, as the boolean `choice` says."""
+    rows = {
+        is_true: iter(layout.rows(columns, choice == is_true) if is_true in choice else ())
+        for is_true, layout in ((True, if_true), (False, if_false))
+    }
+    return [next(rows[is_true]) for is_true in choice.tolist()]
 
 
 def hash_either(choice: Array, if_true: Layout, if_false: Layout, columns: dict[str, Array]) -> Hashes:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import ZERO32, frame, hash_fields, hash_payload, u32, u64
-from verifier.protocol.records import U32, U64, Address, Hash, Hex, Record
+from verifier.protocol.records import U32, U64, Address, Hash, Hex, Named, Record
 from verifier.protocol.signed import Signed
 from verifier.protocol.summary import MetricSummary
 from verifier.protocol.values import Scope
@@ -159,8 +159,23 @@ class Handraise(Signed):
         )
 
 
+class ReportReason(Named):
+    """Why data is reported. The chain keeps it in no row or digest, and it decides no excuse."""
+
+    BUILDER_UNAVAILABLE = 1
+    WORKER_EVIDENCE_INVALID = 2
+
+
 def builder_bitmap(unavailable: Collection[int], builders: int) -> bytes:
+    """`unavailable` holds places in the Task's own list of Builders, which has `builders` entries."""
+    if not unavailable or not all(0 <= index < builders for index in unavailable):
+        raise ValueError(f"a report names at least one of the Task's {builders} Builders, and no other")
     return sum(1 << index for index in set(unavailable)).to_bytes((builders + 7) // 8, "little")
+
+
+def named_builders(bitmap: bytes) -> frozenset[int]:
+    bits = int.from_bytes(bitmap, "little")
+    return frozenset(index for index in range(bits.bit_length()) if bits >> index & 1)
 
 
 def report_digest(

@@ -8,10 +8,21 @@ import numpy as np
 from verifier.protocol.comparison import Comparison
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.framing import frame, optional, u32
-from verifier.protocol.layouts import Hashes, Layout, column, framed, hash_either, joined
+from verifier.protocol.layouts import (
+    Array,
+    Hashes,
+    Layout,
+    column,
+    framed,
+    hash_either,
+    joined,
+    leaf_preimage,
+    rows_either,
+)
 from verifier.protocol.profile import AGGREGATE_PROOF_VERSION, MetricSpec, Profile
 from verifier.protocol.trees import merkle_root
 
+METRIC_LEAF = "TRUEOPEN_PREFILL_TOKEN_METRIC_LEAF_V3"
 METRIC_ROOT = "TRUEOPEN_PREFILL_TOKEN_METRIC_ROOT_V3"
 
 
@@ -56,17 +67,22 @@ class Binding:
         versions = self.judgment_function_version.encode(), self.canonical_encoding_version.encode()
         return self.model_id, u32(self.profile_version), *versions, self.evidence_schema_hash
 
+    def leaf_items(self) -> tuple[bytes, ...]:
+        return (
+            self.chain_id.encode(),
+            self.task_id,
+            self.task_hash,
+            u32(self.verify_round),
+            *self.profile_items(),
+            self.metric_aggregate_proof_version.encode(),
+            self.tokenizer_hash,
+            self.generation_params_digest,
+        )
+
 
 def _leaf_layout(binding: Binding, value_root: bytes, ratios: list[str]) -> Layout:
-    leaf = framed(
-        binding.chain_id.encode(),
-        binding.task_id,
-        binding.task_hash,
-        u32(binding.verify_round),
-        *binding.profile_items(),
-        binding.metric_aggregate_proof_version.encode(),
-        binding.tokenizer_hash,
-        binding.generation_params_digest,
+    return framed(
+        *binding.leaf_items(),
         column("position", ">u4"),
         column("token_ids", ">u4"),
         u32(binding.required_top_k),
@@ -84,21 +100,32 @@ def _leaf_layout(binding: Binding, value_root: bytes, ratios: list[str]) -> Layo
         column("finite", "u1"),
         value_root,
     )
-    return framed(b"TRUEOPEN_PREFILL_TOKEN_METRIC_LEAF_V3", u32(1), leaf)
 
 
-def metric_leaf_hashes(
-    binding: Binding, leaves: Comparison, value_root: bytes, first_position: int = 0
-) -> Hashes:
+def _layouts(
+    binding: Binding, leaves: Comparison, value_root: bytes, first_position: int
+) -> tuple[Layout, Layout, dict[str, Array]]:
+    """A finite leaf, the other kind, which has no ratios, and the columns that fill them."""
     columns = {name: array for name, array in vars(leaves).items() if isinstance(array, np.ndarray)}
     columns |= {
         "position": np.arange(first_position, first_position + len(leaves)),
         "abs_diff_fp": leaves.abs_diff_fp,
         "rank_delta": leaves.rank_delta,
     }
-    # A leaf that is not finite has no ratios.
-    layouts = _leaf_layout(binding, value_root, list(columns)), _leaf_layout(binding, value_root, [])
-    return hash_either(leaves.finite, *layouts, columns)
+    return _leaf_layout(binding, value_root, list(columns)), _leaf_layout(binding, value_root, []), columns
+
+
+def metric_leaves(binding: Binding, leaves: Comparison, value_root: bytes) -> list[bytes]:
+    return rows_either(leaves.finite, *_layouts(binding, leaves, value_root, 0))
+
+
+def metric_leaf_hashes(
+    binding: Binding, leaves: Comparison, value_root: bytes, first_position: int = 0
+) -> Hashes:
+    finite, other, columns = _layouts(binding, leaves, value_root, first_position)
+    return hash_either(
+        leaves.finite, leaf_preimage(METRIC_LEAF, finite), leaf_preimage(METRIC_LEAF, other), columns
+    )
 
 
 def metric_root(leaf_hashes: Hashes) -> bytes:

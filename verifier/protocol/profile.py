@@ -19,6 +19,7 @@ class EvidenceKind(Named):
     VERIFIER_VALUE_OPENING = 2
     SETTLEMENT_ROOT_OPENING = 3
     WORKER_TOKEN_OPENING = 4
+    WORKER_ANCHOR_OPENING = 5
 
 
 class GenerationType(Named):
@@ -128,6 +129,12 @@ class Profile(Record):
     def evidence_schema_hash(self) -> bytes:
         return self.verification_profile.evidence_schema_hash
 
+    @property
+    def uses_anchors(self) -> bool:
+        """Its Tasks draw an audit panel, not logprob Verifiers. A hand would win a duty that we cannot do."""
+        required = self.verification_profile.evidence_schema.required_infer_evidence
+        return any(item.evidence_kind == EvidenceKind.WORKER_ANCHOR_OPENING for item in required)
+
     def max_encoded_size(self, kind: EvidenceKind) -> int:
         required = self.verification_profile.evidence_schema.required_infer_evidence
         return next(item.max_encoded_size_bytes for item in required if item.evidence_kind == kind)
@@ -189,6 +196,7 @@ def require_supported(profile: Profile) -> None:
         "evidence-schema",
         "the Profile's settings do not hash to its evidence_schema_hash",
     )
+    require(not profile.uses_anchors, "evidence-types", "the Profile is audited by anchors, not by logprobs")
     required = settings.evidence_schema.required_infer_evidence
     require(
         [(item.evidence_kind, item.commitment_schema_version) for item in required]

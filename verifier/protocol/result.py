@@ -64,9 +64,13 @@ def verifier_bundle(
 
 
 def build_result(
-    facts: TaskFacts, profile: Profile, operator: str, ours: Values, value_root: bytes, worker: Values
+    facts: TaskFacts, profile: Profile, operator: str, ours: Values, value_root: bytes, worker: Values | None
 ) -> Result:
-    """`value_root` is the root of `ours`, which was computed for the commit."""
+    """`value_root` is the root of `ours`, which was computed for the commit.
+
+    `worker` is None for the last resort, when the Task's own fault leaves nothing to compare. Every
+    position is then missing, which is true and cannot be faulted, but which the chain reads as REJECT.
+    """
     comparison = compare(worker, ours, profile.metrics)
     root = metric_root(metric_leaf_hashes(Binding.of(facts, profile), comparison, value_root))
     summary = summarize(comparison, profile.metrics)

@@ -10,11 +10,22 @@ from numpy.typing import ArrayLike, NDArray
 from verifier.errors import require
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import u32
-from verifier.protocol.layouts import HASH, Array, Hashes, Layout, column, framed, framed_repeats, hash_either
+from verifier.protocol.layouts import (
+    HASH,
+    Array,
+    Hashes,
+    Layout,
+    column,
+    framed,
+    framed_repeats,
+    hash_either,
+    leaf_preimage,
+)
 from verifier.protocol.records import U32, Address, Hash, Record
 from verifier.protocol.trees import merkle_root
 
 SCALE = 1_000_000
+VERIFIER_VALUE_LEAF = "TRUEOPEN_PREFILL_VERIFIER_VALUE_LEAF_V1"
 VERIFIER_VALUE_ROOT = "TRUEOPEN_PREFILL_VERIFIER_VALUE_ROOT_V1"
 
 
@@ -39,6 +50,9 @@ class Scope(Record):
 
     def task_items(self) -> tuple[bytes, bytes, bytes]:
         return self.chain_id.encode(), self.task_id, self.task_hash
+
+    def worker_items(self) -> tuple[bytes, ...]:
+        return *self.task_items(), address_bytes(self.operator)
 
     def round_items(self) -> tuple[bytes, ...]:
         return *self.task_items(), u32(self.verify_round), address_bytes(self.operator)
@@ -129,10 +143,19 @@ def top_k_hashes(values: Values) -> Hashes:
     return hash_either(values.finite, full, empty, values.arrays())
 
 
+def _verifier_leaf(scope: Scope, values: Values, first_position: int) -> tuple[Layout, dict[str, Array]]:
+    layout = framed(*scope.round_items(), *value_items(column("top_k_hash", HASH)))
+    return layout, values.columns(first_position) | {"top_k_hash": top_k_hashes(values)}
+
+
+def verifier_leaves(scope: Scope, values: Values) -> list[bytes]:
+    layout, columns = _verifier_leaf(scope, values, 0)
+    return layout.rows(columns, slice(None)) if len(values) else []
+
+
 def verifier_leaf_hashes(scope: Scope, values: Values, first_position: int = 0) -> Hashes:
-    leaf = framed(*scope.round_items(), *value_items(column("top_k_hash", HASH)))
-    layout = framed(b"TRUEOPEN_PREFILL_VERIFIER_VALUE_LEAF_V1", u32(1), leaf)
-    return layout.hash(values.columns(first_position) | {"top_k_hash": top_k_hashes(values)})
+    layout, columns = _verifier_leaf(scope, values, first_position)
+    return leaf_preimage(VERIFIER_VALUE_LEAF, layout).hash(columns)
 
 
 def verifier_value_root(scope: Scope, values: Values) -> bytes:

@@ -28,7 +28,14 @@ def _unencrypted(value: bytes) -> bytes:
     return value
 
 
+def _a_ticket(value: bytes) -> bytes:
+    if value == ZERO32:
+        raise ValueError("a ticket's hash is never 32 zero bytes")
+    return value
+
+
 EncryptionSlot = Annotated[Hash, AfterValidator(_unencrypted)]
+TicketHash = Annotated[Hash, AfterValidator(_a_ticket)]  # names the Builder's offer that the Worker accepted
 
 
 def derive_task_id(session_id: bytes, order_sequence: int) -> bytes:
@@ -45,12 +52,24 @@ def output_hash(chunks: Sequence[bytes]) -> bytes:
     return mmr_root("TRUEOPEN_OUTPUT_MMR_V1", chunks)
 
 
-def output_chunk_digest(chain_id: str, task_hash: bytes, sequence: int, root: bytes) -> bytes:
-    return hash_fields("TRUEOPEN_OUTPUT_CHUNK_V1", chain_id.encode(), task_hash, u64(sequence), root)
+def output_chunk_digest(chain_id: str, task_hash: bytes, ticket: bytes, sequence: int, root: bytes) -> bytes:
+    return hash_fields("TRUEOPEN_OUTPUT_CHUNK_V1", chain_id.encode(), task_hash, ticket, u64(sequence), root)
 
 
-def output_end_digest(chain_id: str, task_hash: bytes, last: int, root: bytes, reason: FinishReason) -> bytes:
-    return hash_fields("TRUEOPEN_OUTPUT_FIN_V1", chain_id.encode(), task_hash, u64(last), root, u32(reason))
+def output_end_digest(
+    chain_id: str, task_hash: bytes, ticket: bytes, last: int, root: bytes, reason: FinishReason
+) -> bytes:
+    items = chain_id.encode(), task_hash, ticket, u64(last), root, u32(FinishReason(reason))
+    return hash_fields("TRUEOPEN_OUTPUT_FIN_V1", *items)
+
+
+def input_token_count(encoded_size: int, generated_count: int) -> int:
+    """From the committed size of the two token artifacts, which the chain does not check."""
+    ids, spare_bytes = divmod(encoded_size - 8, 4)
+    count = ids - generated_count
+    if spare_bytes or not 1 <= count <= MAX_TOKEN_IDS or generated_count > MAX_TOKEN_IDS:
+        raise ValueError(f"{encoded_size:,} bytes do not hold a prompt and {generated_count:,} generated ids")
+    return count
 
 
 def encode_token_ids(ids: ArrayLike) -> bytes:
@@ -93,8 +112,7 @@ class TokenOpening:
         return hash_fields(
             "TRUEOPEN_WORKER_TOKEN_COMMITMENT_V1",
             u32(1),
-            *self.scope.task_items(),
-            address_bytes(self.scope.operator),
+            *self.scope.worker_items(),
             self.generation_params_digest,
             self.evidence_schema_hash,
             self.output_hash,
@@ -110,7 +128,7 @@ class TokenOpening:
 
 
 def value_commitment(scope: Scope, evidence_schema_hash: bytes, value_root: bytes, size: int) -> bytes:
-    items = *scope.task_items(), address_bytes(scope.operator), evidence_schema_hash, value_root, u64(size)
+    items = *scope.worker_items(), evidence_schema_hash, value_root, u64(size)
     return hash_fields("TRUEOPEN_WORKER_VALUE_COMMITMENT_V3", u32(3), *items)
 
 
@@ -156,6 +174,8 @@ class InferReceipt(Signed):
     worker_token_key_commitment: EncryptionSlot = ZERO32
     worker_value_key_commitment: EncryptionSlot = ZERO32
     ciphertext_output_root: EncryptionSlot = ZERO32
+    # None only in a Task stored under wire v0.3. A Builder's message always has the field, if empty.
+    dispatch_ticket_hash: TicketHash | None = None
 
     def signing_digest(self) -> bytes:
         return self.digest_over(evidence_commitments_hash(self.required_evidence_commitments))
@@ -177,4 +197,5 @@ class InferReceipt(Signed):
             u64(self.generated_token_count),
             u64(self.output_leaf_count),
             *[ZERO32] * 4,
+            *([self.dispatch_ticket_hash] if self.dispatch_ticket_hash else []),
         )

@@ -6,19 +6,19 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from verifier.errors import require
-from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import u32, u64
-from verifier.protocol.layouts import Array, Hashes, Layout, framed, hash_either
+from verifier.protocol.layouts import Array, Hashes, Layout, framed, hash_either, leaf_preimage, rows_either
 from verifier.protocol.trees import merkle_root
 from verifier.protocol.values import Scope, Values, top_k_layout, value_items
 
+WORKER_VALUE_LEAF = "TRUEOPEN_PREFILL_WORKER_VALUE_LEAF_V1"
 WORKER_VALUE_ROOT = "TRUEOPEN_PREFILL_WORKER_VALUE_ROOT_V1"
 _CHECK = "values-format"
 
 
 def _leaves(scope: Scope, top_k: int) -> tuple[Layout, Layout]:
     """A normal leaf, and the shorter one whose list is empty."""
-    owner = *scope.task_items(), address_bytes(scope.operator)
+    owner = scope.worker_items()
     return framed(*owner, *value_items(top_k_layout(top_k))), framed(*owner, *value_items(top_k_layout(0)))
 
 
@@ -85,9 +85,12 @@ def decode_worker_values(scope: Scope, data: bytes, count: int, top_k: int) -> V
     return values
 
 
+def worker_leaves(scope: Scope, values: Values) -> list[bytes]:
+    return rows_either(values.finite, *_leaves(scope, values.top_k), values.columns())
+
+
 def worker_leaf_hashes(scope: Scope, values: Values, first_position: int = 0) -> Hashes:
-    domain = b"TRUEOPEN_PREFILL_WORKER_VALUE_LEAF_V1"
-    full, empty = (framed(domain, u32(1), leaf) for leaf in _leaves(scope, values.top_k))
+    full, empty = (leaf_preimage(WORKER_VALUE_LEAF, leaf) for leaf in _leaves(scope, values.top_k))
     return hash_either(values.finite, full, empty, values.columns(first_position))
 
 

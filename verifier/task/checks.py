@@ -3,6 +3,8 @@
 Each function raises InvalidEvidence with a stable check id. docs/tasks.md lists them.
 """
 
+from collections.abc import Sequence
+
 from verifier.errors import require
 from verifier.protocol.bundles import ARTIFACT_IDS, MAX_MANIFEST_BYTES, Bundle, BundleManifest
 from verifier.protocol.comparison import require_same_tokens
@@ -80,9 +82,10 @@ def check_input(facts: TaskFacts, data: bytes) -> None:
 def check_infer_receipt(facts: TaskFacts, receipt: InferReceipt, public_key: bytes | None = None) -> None:
     is_accepted = receipt.signing_digest() == facts.infer_receipt_hash
     require(is_accepted, "infer-receipt", "the Worker's receipt is not the one that the chain accepted")
-    for name in (InferReceipt.model_fields.keys() & TaskFacts.model_fields.keys()) | {"worker_address"}:
-        stated = receipt.worker_operator_address if name == "worker_address" else getattr(receipt, name)
-        require(stated == getattr(facts, name), "infer-receipt", f"the receipt's {name} is not the Task's")
+    stated = dict(receipt) | {"worker_address": receipt.worker_operator_address}
+    for name, fact in facts:
+        agrees = fact is None or stated.get(name, fact) == fact
+        require(agrees, "infer-receipt", f"the receipt's {name} is not the Task's")
     is_signed = public_key is None or receipt.is_signed_by(public_key)
     require(is_signed, "worker-signature", "the receipt is not signed by the Worker's service key")
 
@@ -202,9 +205,13 @@ def check_scorable(prompt: Array, generated: Array, vocab_size: int, context_len
     )
 
 
-def check_decode(output: Output, text: str) -> None:
-    """`text` is the decode of the generated ids. An output may end inside a character."""
-    same = output.data.decode(errors="replace") == text
+def check_decode(output: Output, text: str, stop_strings: Sequence[str] = ()) -> None:
+    """`text` is the decode of the generated ids. An output may end inside a character.
+
+    A server cuts its text before the stop string that ended it, and keeps the ids that spell it.
+    """
+    delivered = output.data.decode(errors="replace")
+    same = delivered == text or text.startswith(tuple(delivered + stop for stop in stop_strings if stop))
     require(same, "output-decode", "the output is not the decode of the generated tokens")
 
 

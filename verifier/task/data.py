@@ -38,3 +38,9 @@ class Tokens:
     generated: NDArray[np.uint32]
     params: GenerationParams
     finish_reason: FinishReason
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """Those that may have ended the generation."""
+        was_stopped = self.finish_reason == FinishReason.STOP_SEQUENCE
+        return self.params.decoding_params.stop_sequences if was_stopped else ()

@@ -1,5 +1,6 @@
 """The Task folder: each object byte for byte as Builders serve it, and the chain's facts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from verifier.errors import BadInput, require
@@ -20,7 +21,7 @@ _BUNDLE_FOLDERS = {TOKENS: "tokens", VALUES: "values"}
 
 class TaskFile(Document):
     format: str = "verifier-task"
-    version: int = 1
+    version: int = 2  # 2 added dispatch_ticket_hash
     facts: TaskFacts
     output_chunk_lengths: Items[U32]
     infer_receipt: InferReceipt | None = None
@@ -28,9 +29,9 @@ class TaskFile(Document):
 
 
 def write_task(folder: Path, task: TaskData, model: ModelProfile) -> None:
-    """task.json is written last, so a folder that has one is whole."""
+    """task.json is written last, so a folder that has one is whole. No path of this machine goes in."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    model.save(folder / "profile", mode=0o600)
+    replace(model, model_dir=None).save(folder / "profile", mode=0o600)
     if task.input is not None:
         write_file(folder / "input", task.input)
     write_file(folder / "output", task.output.data)

@@ -21,7 +21,7 @@ from verifier.task.assessment.assessor import Assessor
 from verifier.task.checks import check_decode, check_scorable, open_task
 from verifier.task.data import TaskData, Tokens
 from verifier.task.folder import read_task
-from verifier.task.receipt import Receipt, Step, write_receipt
+from verifier.task.receipt import Milestone, Receipt, write_receipt
 from verifier.task.scoring import own_values, scoring_request
 
 PLACEHOLDER_VERIFIER = address_text(bytes(20))
@@ -116,7 +116,7 @@ class Verifier:
         # A problem with the model's own files is no Task's fault, so it is raised from here.
         text, info = self.tokenizer.output_text(tokens.generated), self.scorer.info
         try:
-            check_decode(task.output, text)
+            check_decode(task.output, text, tokens.stop_strings)
             check_scorable(tokens.prompt, tokens.generated, info.vocab_size, info.context_length)
         except InvalidEvidence as refusal:
             return refusal, None
@@ -147,6 +147,9 @@ class Verifier:
             placeholder=True,
             assessment=assessment,
             stack=self.scorer.info.stack,
-            timeline=(Step(step="checked", time=checked.time), Step(step="verified", time=datetime.now(UTC))),
+            timeline=(
+                Milestone(step="checked", time=checked.time),
+                Milestone(step="verified", time=datetime.now(UTC)),
+            ),
         )
         return Verified(receipt, ours, worker_values)

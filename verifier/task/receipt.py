@@ -41,17 +41,21 @@ class Signatures(Record):
     service_public_key: Hex
     commit: VerifyCommit
     reveal: ResultReceipt
+    commit_public_key: Hex | None = None  # if the key was rotated between the two; the other is the reveal's
 
 
-class Step(Record):
+class Milestone(Record):
     step: str
     time: datetime
     height: U64 | None = None
 
 
+Step = Milestone
+
+
 class Receipt(Document):
     format: str = "verifier-receipt"
-    version: int = 1
+    version: int = 2  # 2 added the ticket and `uncompared`, and holds exact differences in its leaves
     chain_id: str
     task_id: Hash
     task_hash: Hash
@@ -60,6 +64,7 @@ class Receipt(Document):
     placeholder: bool  # made offline, by no real Verifier and with a throwaway salt
     verdict: Verdict
     summary: MetricSummary
+    uncompared: str | None = None  # why nothing was compared; the REJECT then judges no value
     verifier_value_root: Hash
     salt: Hash
     commit_hash: Hash
@@ -72,7 +77,7 @@ class Receipt(Document):
     stack: dict[str, str]
     assessment: Assessment | None = None
     signatures: Signatures | None = None
-    timeline: Items[Step] = ()
+    timeline: Items[Milestone] = ()
 
     @classmethod
     def of(cls, facts: TaskFacts, model: ModelProfile, result: Result, salt: bytes, **rest: Any) -> Self:
@@ -142,8 +147,11 @@ def unpack_values(data: bytes, source: object) -> Values:
 
 
 def write_receipt(
-    folder: Path, receipt: Receipt, ours: Values, worker: Values, *, durable: bool = False
+    folder: Path, receipt: Receipt, ours: Values, worker: Values | None, *, durable: bool = False
 ) -> None:
+    """`worker` is None when nothing was compared."""
+    if worker is None:
+        worker = Values.all_missing(ours.token_ids, ours.top_k)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_file(folder / VALUES_FILE, pack_values(ours, worker), durable=durable)
     write_document(receipt, folder / RECEIPT_FILE, durable=durable)
