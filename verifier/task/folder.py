@@ -1,10 +1,12 @@
 """The Task folder: each object byte for byte as Builders serve it, and the chain's facts."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from verifier.errors import BadInput, require
-from verifier.files import read_bounded, write_file
+from verifier.files import cache_dir, read_bounded, write_file
 from verifier.models.profiles import ModelProfile, find_bundled, load_profile
 from verifier.protocol.bundles import ARTIFACT_IDS, MAX_MANIFEST_BYTES, Bundle
 from verifier.protocol.facts import TaskFacts
@@ -28,10 +30,26 @@ class TaskFile(Document):
     worker_public_key: Hex | None = None
 
 
+def _location_file(model: ModelProfile) -> Path:
+    """A Task folder is handed to others, so where this machine keeps its model is noted in the cache."""
+    return cache_dir() / "models" / model.profile.manifest_hash.hex()
+
+
+def _located(model: ModelProfile) -> ModelProfile:
+    with suppress(OSError):
+        noted = Path(os.fsdecode(_location_file(model).read_bytes()))
+        if not model.model_dir and noted.is_dir():
+            return replace(model, model_dir=noted)
+    return model
+
+
 def write_task(folder: Path, task: TaskData, model: ModelProfile) -> None:
     """task.json is written last, so a folder that has one is whole. No path of this machine goes in."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     replace(model, model_dir=None).save(folder / "profile", mode=0o600)
+    if model.model_dir:
+        with suppress(OSError):  # then --model names it
+            write_file(_location_file(model), os.fsencode(model.model_dir.resolve()))
     if task.input is not None:
         write_file(folder / "input", task.input)
     write_file(folder / "output", task.output.data)
@@ -63,7 +81,7 @@ def task_profile(folder: Path, known: dict[bytes, ModelProfile]) -> ModelProfile
     if key not in known:
         stated = load_profile(folder / "profile")
         bundled = find_bundled(stated.profile.manifest_hash)
-        known[key] = bundled if bundled and bundled.profile == stated.profile else stated
+        known[key] = _located(bundled if bundled and bundled.profile == stated.profile else stated)
     return known[key]
 
 
