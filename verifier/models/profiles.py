@@ -98,6 +98,12 @@ def _is_profile(folder: Path) -> bool:
     return (folder / "profile.json").exists()
 
 
+def bundled_for(profile: Profile) -> ModelProfile | None:
+    """The chain's Profile with the bundled manifest that has its hash, whatever else that manifest states."""
+    known = find_bundled(profile.manifest_hash)
+    return known and replace(known, profile=profile)
+
+
 def find_bundled(wanted_manifest_hash: bytes) -> ModelProfile | None:
     profiles = (load_profile(name) for name in bundled_names())
     return next((known for known in profiles if known.profile.manifest_hash == wanted_manifest_hash), None)

@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from verifier.engine.interface import EngineConfig, Request, Scorer, Scores, score_in_order
+from verifier.engine.interface import EngineConfig, Fp8Scales, Ids, Request, Scorer, Scores, score_in_order
 from verifier.engine.remote.replica import local_engine
+from verifier.engine.sizes import parse_size
 from verifier.errors import BadInput, EngineFault, InvalidEvidence, VerifierError
 from verifier.models.folder import verified_folder
 from verifier.models.profiles import ModelProfile, load_profile
@@ -18,11 +19,12 @@ from verifier.protocol.addresses import address_text
 from verifier.protocol.result import build_result
 from verifier.protocol.values import Values, verifier_value_root
 from verifier.task.assessment.assessor import Assessor
-from verifier.task.checks import check_decode, check_scorable, open_task
-from verifier.task.data import TaskData, Tokens
+from verifier.task.assessment.claim import Claim
+from verifier.task.checks import check_decode, open_task
+from verifier.task.data import Output, TaskData, Tokens
 from verifier.task.folder import read_task
 from verifier.task.receipt import Milestone, Receipt, write_receipt
-from verifier.task.scoring import own_values, scoring_request
+from verifier.task.scoring import Prefill
 
 PLACEHOLDER_VERIFIER = address_text(bytes(20))
 TaskSource = TaskData | Path | str
@@ -43,6 +45,7 @@ class _Checked:
     task: TaskData
     tokens: Tokens
     worker_values: Values
+    prefill: Prefill
     time: datetime
 
 
@@ -55,11 +58,15 @@ class Verifier:
         *,
         model_dir: Path | str | None = None,
         device: str | None = None,
+        weight_memory: int | str | None = None,
+        fp8_scales: Fp8Scales = "stored",
         engine: Callable[[EngineConfig], Scorer] = local_engine,
     ) -> None:
         self.model = profile if isinstance(profile, ModelProfile) else load_profile(profile)
         self._model_dir = Path(model_dir) if model_dir else None
         self._device = device
+        self._weight_memory = None if weight_memory is None else parse_size(weight_memory)
+        self._fp8_scales = fp8_scales
         self._engine = engine
 
     @cached_property
@@ -76,7 +83,10 @@ class Verifier:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return self._engine(EngineConfig(self.folder, self._device))
+        config = EngineConfig(
+            self.folder, self._device, weight_memory=self._weight_memory, fp8_scales=self._fp8_scales
+        )
+        return self._engine(config)
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +97,18 @@ class Verifier:
     def close(self) -> None:
         if scorer := self.__dict__.pop("scorer", None):
             scorer.close()
+
+    def prefill(self, prompt: Ids, generated: Ids) -> Prefill:
+        """Loads the model. Raises InvalidEvidence if it cannot score these ids."""
+        return Prefill.of(prompt, generated, self.model.profile.required_top_k, self.scorer.info)
+
+    def assessed_request(self, prefill: Prefill, claim: Claim) -> Request | None:
+        """The prefill's request, asking also for what the assessment needs. That changes no value."""
+        return self.assessor.claim_request(prefill.request, claim, self.scorer.info.vocab_size)
+
+    def check_output(self, output: Output, tokens: Tokens) -> None:
+        """Raises InvalidEvidence if the output is not the decode of the tokens, which can still be scored."""
+        check_decode(output, self.tokenizer.output_text(tokens.generated), tokens.stop_strings)
 
     def verify(self, task: TaskSource) -> Verified:
         """Raises InvalidEvidence, before the model runs, if the Task fails a check."""
@@ -114,19 +136,18 @@ class Verifier:
         except (InvalidEvidence, BadInput) as refusal:
             return refusal, None
         # A problem with the model's own files is no Task's fault, so it is raised from here.
-        text, info = self.tokenizer.output_text(tokens.generated), self.scorer.info
+        _ = self.tokenizer, self.scorer
         try:
-            check_decode(task.output, text, tokens.stop_strings)
-            check_scorable(tokens.prompt, tokens.generated, info.vocab_size, info.context_length)
+            self.check_output(task.output, tokens)
+            prefill = self.prefill(tokens.prompt, tokens.generated)
         except InvalidEvidence as refusal:
             return refusal, None
-        request = scoring_request(tokens.prompt, tokens.generated, profile.required_top_k)
-        request = self.assessor.request(request, tokens, worker_values, info.vocab_size)
-        return _Checked(task, tokens, worker_values, datetime.now(UTC)), request
+        request = self.assessed_request(prefill, Claim.of_task(tokens, worker_values))
+        return _Checked(task, tokens, worker_values, prefill, datetime.now(UTC)), request
 
     def _conclude(self, checked: _Checked, scores: Scores | None) -> Verified:
         facts, profile, worker_values = checked.task.facts, self.model.profile, checked.worker_values
-        ours = own_values(checked.tokens.generated, scores, profile.required_top_k)
+        ours = checked.prefill.values(scores)
         root = verifier_value_root(facts.verifier_scope(PLACEHOLDER_VERIFIER), ours)
         result = build_result(facts, profile, PLACEHOLDER_VERIFIER, ours, root, worker_values)
         task = checked.task

@@ -1,9 +1,31 @@
-"""Between the protocol's values and the engine's requests and scores."""
+"""The one path from checked tokens to our values, which a duty, `run-task`, `check` and a replay share."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from verifier.engine.interface import Ids, Request, Scores
+from verifier.engine.interface import EngineInfo, Ids, Request, Scores
 from verifier.protocol.values import Values
+from verifier.task.checks import check_scorable
+
+
+@dataclass(frozen=True, repr=False)
+class Prefill:
+    """Tokens that the model can score: what to ask of the engine, and how its answer becomes values."""
+
+    generated: Ids
+    top_k: int
+    request: Request | None  # None when there is nothing to score
+
+    @classmethod
+    def of(cls, prompt: Ids, generated: Ids, top_k: int, engine: EngineInfo) -> Self:
+        """Raises InvalidEvidence for ids outside the vocabulary, or more than the context holds."""
+        check_scorable(prompt, generated, engine.vocab_size, engine.context_length)
+        return cls(generated, top_k, scoring_request(prompt, generated, top_k))
+
+    def values(self, scores: Scores | None) -> Values:
+        return own_values(self.generated, scores, self.top_k)
 
 
 def scoring_request(prompt: Ids, generated: Ids, top_k: int) -> Request | None:
