@@ -14,7 +14,7 @@ R = TypeVar("R", bound=Record)
 
 
 def to_message(record: Record, kind: type[M]) -> M:
-    """Bytes become hex where the message has a string, as the hashes of `nexus.v1` are."""
+    """Bytes become 0x and hex where the message has a string, as the hashes of `nexus.v1` are."""
     return kind(**_arguments(record, kind.DESCRIPTOR))
 
 
@@ -39,7 +39,8 @@ def _arguments(record: Record, descriptor: Descriptor | Any) -> dict[str, Any]:
             return [convert(item, field) for item in value]
         if isinstance(value, Record):
             return _arguments(value, field.message_type)
-        return value.hex() if isinstance(value, bytes) and field.type == field.TYPE_STRING else value
+        is_spelled = field.type == field.TYPE_STRING
+        return f"0x{value.hex()}" if isinstance(value, bytes) and is_spelled else value
 
     return {field.name: convert(getattr(record, field.name), field) for field in descriptor.fields}
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n verifier/network/proto/hub.proto\x12\x06hub.v1\"\x1e\n\x06\x41mount\x12\x14\n\x0c\x61tomic_units\x18\x01 \x01(\t\"\xa7\x01\n\x1aModelSupportConfirmationV1\x12\x18\n\x10operator_address\x18\x01 \x01(\t\x12\x18\n\x10supported_models\x18\x02 \x03(\x0c\x12#\n\x1bservice_authorization_nonce\x18\x03 \x01(\x04\x12\x15\n\rexpiry_height\x18\x04 \x01(\x04\x12\x19\n\x11service_signature\x18\x05 \x01(\x0c\"\x88\x01\n\x1bMsgBatchConfirmModelSupport\x12\x13\n\x0b\x65poch_index\x18\x01 \x01(\x04\x12\x39\n\rconfirmations\x18\x02 \x03(\x0b\x32\".hub.v1.ModelSupportConfirmationV1\x12\x19\n\x11submitter_address\x18\x03 \x01(\t\"\xde\x02\n\x0fMsgStakeService\x12.\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x1e.hub.v1.MsgStakeService.Action\x12\x18\n\x10operator_address\x18\x02 \x01(\t\x1a]\n\x08Register\x12\x16\n\x0eservice_pubkey\x18\x01 \x01(\x0c\x12\x19\n\x11service_key_proof\x18\x02 \x01(\x0c\x12\x1e\n\x06\x61mount\x18\x03 \x01(\x0b\x32\x0e.hub.v1.Amount\x1a\'\n\x05TopUp\x12\x1e\n\x06\x61mount\x18\x01 \x01(\x0b\x32\x0e.hub.v1.Amount\x1ay\n\x06\x41\x63tion\x12\x34\n\x08register\x18\x01 \x01(\x0b\x32 .hub.v1.MsgStakeService.RegisterH\x00\x12/\n\x06top_up\x18\x02 \x01(\x0b\x32\x1d.hub.v1.MsgStakeService.TopUpH\x00\x42\x08\n\x06\x61\x63tion\"\x83\x01\n\x16MsgDeclareModelSupport\x12\x18\n\x10operator_address\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\x0c\x12\x1c\n\x14inference_capability\x18\x04 \x01(\x08\x12\x1f\n\x17verification_capability\x18\x05 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n verifier/network/proto/hub.proto\x12\x06hub.v1\"\x1e\n\x06\x41mount\x12\x14\n\x0c\x61tomic_units\x18\x01 \x01(\t\"\xa7\x01\n\x1aModelSupportConfirmationV1\x12\x18\n\x10operator_address\x18\x01 \x01(\t\x12\x18\n\x10supported_models\x18\x02 \x03(\x0c\x12#\n\x1bservice_authorization_nonce\x18\x03 \x01(\x04\x12\x15\n\rexpiry_height\x18\x04 \x01(\x04\x12\x19\n\x11service_signature\x18\x05 \x01(\x0c\"\x88\x01\n\x1bMsgBatchConfirmModelSupport\x12\x13\n\x0b\x65poch_index\x18\x01 \x01(\x04\x12\x39\n\rconfirmations\x18\x02 \x03(\x0b\x32\".hub.v1.ModelSupportConfirmationV1\x12\x19\n\x11submitter_address\x18\x03 \x01(\t\"\xde\x02\n\x0fMsgStakeService\x12.\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x1e.hub.v1.MsgStakeService.Action\x12\x18\n\x10operator_address\x18\x02 \x01(\t\x1a]\n\x08Register\x12\x16\n\x0eservice_pubkey\x18\x01 \x01(\x0c\x12\x19\n\x11service_key_proof\x18\x02 \x01(\x0c\x12\x1e\n\x06\x61mount\x18\x03 \x01(\x0b\x32\x0e.hub.v1.Amount\x1a\'\n\x05TopUp\x12\x1e\n\x06\x61mount\x18\x01 \x01(\x0b\x32\x0e.hub.v1.Amount\x1ay\n\x06\x41\x63tion\x12\x34\n\x08register\x18\x01 \x01(\x0b\x32 .hub.v1.MsgStakeService.RegisterH\x00\x12/\n\x06top_up\x18\x02 \x01(\x0b\x32\x1d.hub.v1.MsgStakeService.TopUpH\x00\x42\x08\n\x06\x61\x63tion\"\x83\x01\n\x16MsgDeclareModelSupport\x12\x18\n\x10operator_address\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\x0c\x12\x1c\n\x14inference_capability\x18\x04 \x01(\x08\x12\x1f\n\x17verification_capability\x18\x05 \x01(\x08\"R\n\x16MsgBeginServiceUnstake\x12\x1e\n\x06\x61mount\x18\x01 \x01(\x0b\x32\x0e.hub.v1.Amount\x12\x18\n\x10operator_address\x18\x02 \x01(\t\"\xaf\x02\n\x1aMsgWithdrawServiceUnbonded\x12;\n\x07locator\x18\x01 \x01(\x0b\x32*.hub.v1.MsgWithdrawServiceUnbonded.Locator\x12\x18\n\x10operator_address\x18\x02 \x01(\t\x1a\x12\n\x04\x42yId\x12\n\n\x02id\x18\x01 \x01(\x0c\x1a\x1a\n\x05\x42\x61tch\x12\x11\n\tmax_items\x18\x01 \x01(\r\x1a\x89\x01\n\x07Locator\x12\x38\n\x05\x62y_id\x18\x01 \x01(\x0b\x32\'.hub.v1.MsgWithdrawServiceUnbonded.ByIdH\x00\x12\x39\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32(.hub.v1.MsgWithdrawServiceUnbonded.BatchH\x00\x42\t\n\x07locator\"\xba\x01\n\x13MsgRotateServiceKey\x12\x18\n\x10participant_type\x18\x01 \x01(\r\x12\x1a\n\x12new_service_pubkey\x18\x02 \x01(\x0c\x12\x34\n,expected_current_service_authorization_nonce\x18\x03 \x01(\x04\x12\x1d\n\x15new_service_key_proof\x18\x04 \x01(\x0c\x12\x18\n\x10operator_address\x18\x05 \x01(\t\"\x94\x01\n\x13MsgRevokeServiceKey\x12\x18\n\x10participant_type\x18\x01 \x01(\r\x12\x34\n,expected_current_service_authorization_nonce\x18\x02 \x01(\x04\x12\x13\n\x0breason_code\x18\x03 \x01(\r\x12\x18\n\x10operator_address\x18\x04 \x01(\t\"?\n\x10MsgClaimEarnings\x12\x13\n\x0b\x63laim_class\x18\x01 \x01(\r\x12\x16\n\x0esigner_address\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,4 +47,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MSGSTAKESERVICE_ACTION']._serialized_end=736
   _globals['_MSGDECLAREMODELSUPPORT']._serialized_start=739
   _globals['_MSGDECLAREMODELSUPPORT']._serialized_end=870
+  _globals['_MSGBEGINSERVICEUNSTAKE']._serialized_start=872
+  _globals['_MSGBEGINSERVICEUNSTAKE']._serialized_end=954
+  _globals['_MSGWITHDRAWSERVICEUNBONDED']._serialized_start=957
+  _globals['_MSGWITHDRAWSERVICEUNBONDED']._serialized_end=1260
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_BYID']._serialized_start=1074
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_BYID']._serialized_end=1092
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_BATCH']._serialized_start=1094
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_BATCH']._serialized_end=1120
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_LOCATOR']._serialized_start=1123
+  _globals['_MSGWITHDRAWSERVICEUNBONDED_LOCATOR']._serialized_end=1260
+  _globals['_MSGROTATESERVICEKEY']._serialized_start=1263
+  _globals['_MSGROTATESERVICEKEY']._serialized_end=1449
+  _globals['_MSGREVOKESERVICEKEY']._serialized_start=1452
+  _globals['_MSGREVOKESERVICEKEY']._serialized_end=1600
+  _globals['_MSGCLAIMEARNINGS']._serialized_start=1602
+  _globals['_MSGCLAIMEARNINGS']._serialized_end=1665
 # @@protoc_insertion_point(module_scope)

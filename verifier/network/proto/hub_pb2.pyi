@@ -76,3 +76,70 @@ class MsgDeclareModelSupport(_message.Message):
     inference_capability: bool
     verification_capability: bool
     def __init__(self, operator_address: _Optional[str] = ..., model_id: _Optional[bytes] = ..., inference_capability: bool = ..., verification_capability: bool = ...) -> None: ...
+
+class MsgBeginServiceUnstake(_message.Message):
+    __slots__ = ("amount", "operator_address")
+    AMOUNT_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    amount: Amount
+    operator_address: str
+    def __init__(self, amount: _Optional[_Union[Amount, _Mapping]] = ..., operator_address: _Optional[str] = ...) -> None: ...
+
+class MsgWithdrawServiceUnbonded(_message.Message):
+    __slots__ = ("locator", "operator_address")
+    class ById(_message.Message):
+        __slots__ = ("id",)
+        ID_FIELD_NUMBER: _ClassVar[int]
+        id: bytes
+        def __init__(self, id: _Optional[bytes] = ...) -> None: ...
+    class Batch(_message.Message):
+        __slots__ = ("max_items",)
+        MAX_ITEMS_FIELD_NUMBER: _ClassVar[int]
+        max_items: int
+        def __init__(self, max_items: _Optional[int] = ...) -> None: ...
+    class Locator(_message.Message):
+        __slots__ = ("by_id", "batch")
+        BY_ID_FIELD_NUMBER: _ClassVar[int]
+        BATCH_FIELD_NUMBER: _ClassVar[int]
+        by_id: MsgWithdrawServiceUnbonded.ById
+        batch: MsgWithdrawServiceUnbonded.Batch
+        def __init__(self, by_id: _Optional[_Union[MsgWithdrawServiceUnbonded.ById, _Mapping]] = ..., batch: _Optional[_Union[MsgWithdrawServiceUnbonded.Batch, _Mapping]] = ...) -> None: ...
+    LOCATOR_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    locator: MsgWithdrawServiceUnbonded.Locator
+    operator_address: str
+    def __init__(self, locator: _Optional[_Union[MsgWithdrawServiceUnbonded.Locator, _Mapping]] = ..., operator_address: _Optional[str] = ...) -> None: ...
+
+class MsgRotateServiceKey(_message.Message):
+    __slots__ = ("participant_type", "new_service_pubkey", "expected_current_service_authorization_nonce", "new_service_key_proof", "operator_address")
+    PARTICIPANT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    NEW_SERVICE_PUBKEY_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_CURRENT_SERVICE_AUTHORIZATION_NONCE_FIELD_NUMBER: _ClassVar[int]
+    NEW_SERVICE_KEY_PROOF_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    participant_type: int
+    new_service_pubkey: bytes
+    expected_current_service_authorization_nonce: int
+    new_service_key_proof: bytes
+    operator_address: str
+    def __init__(self, participant_type: _Optional[int] = ..., new_service_pubkey: _Optional[bytes] = ..., expected_current_service_authorization_nonce: _Optional[int] = ..., new_service_key_proof: _Optional[bytes] = ..., operator_address: _Optional[str] = ...) -> None: ...
+
+class MsgRevokeServiceKey(_message.Message):
+    __slots__ = ("participant_type", "expected_current_service_authorization_nonce", "reason_code", "operator_address")
+    PARTICIPANT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_CURRENT_SERVICE_AUTHORIZATION_NONCE_FIELD_NUMBER: _ClassVar[int]
+    REASON_CODE_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    participant_type: int
+    expected_current_service_authorization_nonce: int
+    reason_code: int
+    operator_address: str
+    def __init__(self, participant_type: _Optional[int] = ..., expected_current_service_authorization_nonce: _Optional[int] = ..., reason_code: _Optional[int] = ..., operator_address: _Optional[str] = ...) -> None: ...
+
+class MsgClaimEarnings(_message.Message):
+    __slots__ = ("claim_class", "signer_address")
+    CLAIM_CLASS_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    claim_class: int
+    signer_address: str
+    def __init__(self, claim_class: _Optional[int] = ..., signer_address: _Optional[str] = ...) -> None: ...

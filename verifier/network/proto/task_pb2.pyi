@@ -1,3 +1,4 @@
+from verifier.network.proto import hub_pb2 as _hub_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -103,7 +104,7 @@ class EvidenceCommitmentV1(_message.Message):
     def __init__(self, evidence_kind: _Optional[int] = ..., evidence_hash_or_root: _Optional[bytes] = ..., encoded_size_bytes: _Optional[int] = ...) -> None: ...
 
 class InferReceiptV3(_message.Message):
-    __slots__ = ("schema_version", "chain_id", "task_id", "task_hash", "worker_operator_address", "service_authorization_nonce", "generation_params_digest", "output_hash", "output_size_bytes", "required_evidence_commitments", "expiry_height", "service_signature", "generated_token_count", "output_leaf_count", "output_key_commitment", "worker_token_key_commitment", "worker_value_key_commitment", "ciphertext_output_root")
+    __slots__ = ("schema_version", "chain_id", "task_id", "task_hash", "worker_operator_address", "service_authorization_nonce", "generation_params_digest", "output_hash", "output_size_bytes", "required_evidence_commitments", "expiry_height", "service_signature", "generated_token_count", "output_leaf_count", "output_key_commitment", "worker_token_key_commitment", "worker_value_key_commitment", "ciphertext_output_root", "dispatch_ticket_hash")
     SCHEMA_VERSION_FIELD_NUMBER: _ClassVar[int]
     CHAIN_ID_FIELD_NUMBER: _ClassVar[int]
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +123,7 @@ class InferReceiptV3(_message.Message):
     WORKER_TOKEN_KEY_COMMITMENT_FIELD_NUMBER: _ClassVar[int]
     WORKER_VALUE_KEY_COMMITMENT_FIELD_NUMBER: _ClassVar[int]
     CIPHERTEXT_OUTPUT_ROOT_FIELD_NUMBER: _ClassVar[int]
+    DISPATCH_TICKET_HASH_FIELD_NUMBER: _ClassVar[int]
     schema_version: int
     chain_id: str
     task_id: bytes
@@ -140,7 +142,8 @@ class InferReceiptV3(_message.Message):
     worker_token_key_commitment: bytes
     worker_value_key_commitment: bytes
     ciphertext_output_root: bytes
-    def __init__(self, schema_version: _Optional[int] = ..., chain_id: _Optional[str] = ..., task_id: _Optional[bytes] = ..., task_hash: _Optional[bytes] = ..., worker_operator_address: _Optional[str] = ..., service_authorization_nonce: _Optional[int] = ..., generation_params_digest: _Optional[bytes] = ..., output_hash: _Optional[bytes] = ..., output_size_bytes: _Optional[int] = ..., required_evidence_commitments: _Optional[_Iterable[_Union[EvidenceCommitmentV1, _Mapping]]] = ..., expiry_height: _Optional[int] = ..., service_signature: _Optional[bytes] = ..., generated_token_count: _Optional[int] = ..., output_leaf_count: _Optional[int] = ..., output_key_commitment: _Optional[bytes] = ..., worker_token_key_commitment: _Optional[bytes] = ..., worker_value_key_commitment: _Optional[bytes] = ..., ciphertext_output_root: _Optional[bytes] = ...) -> None: ...
+    dispatch_ticket_hash: bytes
+    def __init__(self, schema_version: _Optional[int] = ..., chain_id: _Optional[str] = ..., task_id: _Optional[bytes] = ..., task_hash: _Optional[bytes] = ..., worker_operator_address: _Optional[str] = ..., service_authorization_nonce: _Optional[int] = ..., generation_params_digest: _Optional[bytes] = ..., output_hash: _Optional[bytes] = ..., output_size_bytes: _Optional[int] = ..., required_evidence_commitments: _Optional[_Iterable[_Union[EvidenceCommitmentV1, _Mapping]]] = ..., expiry_height: _Optional[int] = ..., service_signature: _Optional[bytes] = ..., generated_token_count: _Optional[int] = ..., output_leaf_count: _Optional[int] = ..., output_key_commitment: _Optional[bytes] = ..., worker_token_key_commitment: _Optional[bytes] = ..., worker_value_key_commitment: _Optional[bytes] = ..., ciphertext_output_root: _Optional[bytes] = ..., dispatch_ticket_hash: _Optional[bytes] = ...) -> None: ...
 
 class VerifierHandraiseV1(_message.Message):
     __slots__ = ("schema_version", "chain_id", "task_id", "verify_round", "infer_receipt_hash", "output_hash", "model_id", "profile_version", "member", "duty", "service_authorization_nonce", "expiry_height", "service_signature", "recipient_pubkey")
@@ -202,13 +205,77 @@ class MsgSubmitVerifyResult(_message.Message):
     def __init__(self, receipt: _Optional[_Union[ResultReceiptV3, _Mapping]] = ..., submitter_address: _Optional[str] = ...) -> None: ...
 
 class MsgReportDataUnavailable(_message.Message):
-    __slots__ = ("task_id", "verify_round", "unavailable_task_builder_bitmap", "submitter_address")
+    __slots__ = ("task_id", "verify_round", "unavailable_task_builder_bitmap", "submitter_address", "evidence_kind", "reason")
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
     VERIFY_ROUND_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_TASK_BUILDER_BITMAP_FIELD_NUMBER: _ClassVar[int]
     SUBMITTER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_KIND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     task_id: bytes
     verify_round: int
     unavailable_task_builder_bitmap: bytes
     submitter_address: str
-    def __init__(self, task_id: _Optional[bytes] = ..., verify_round: _Optional[int] = ..., unavailable_task_builder_bitmap: _Optional[bytes] = ..., submitter_address: _Optional[str] = ...) -> None: ...
+    evidence_kind: int
+    reason: int
+    def __init__(self, task_id: _Optional[bytes] = ..., verify_round: _Optional[int] = ..., unavailable_task_builder_bitmap: _Optional[bytes] = ..., submitter_address: _Optional[str] = ..., evidence_kind: _Optional[int] = ..., reason: _Optional[int] = ...) -> None: ...
+
+class MsgOpenChallengeRound(_message.Message):
+    __slots__ = ("task_id", "max_total_debit", "opener_address")
+    TASK_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_DEBIT_FIELD_NUMBER: _ClassVar[int]
+    OPENER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    task_id: bytes
+    max_total_debit: _hub_pb2.Amount
+    opener_address: str
+    def __init__(self, task_id: _Optional[bytes] = ..., max_total_debit: _Optional[_Union[_hub_pb2.Amount, _Mapping]] = ..., opener_address: _Optional[str] = ...) -> None: ...
+
+class VerifierValueEvidenceV1(_message.Message):
+    __slots__ = ("schema_version", "task_id", "verify_round", "target_operator_address", "evidence_kind", "worker_value_commitment_opening", "positions")
+    class Opening(_message.Message):
+        __slots__ = ("worker_value_root", "worker_values_encoded_size_bytes")
+        WORKER_VALUE_ROOT_FIELD_NUMBER: _ClassVar[int]
+        WORKER_VALUES_ENCODED_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        worker_value_root: bytes
+        worker_values_encoded_size_bytes: int
+        def __init__(self, worker_value_root: _Optional[bytes] = ..., worker_values_encoded_size_bytes: _Optional[int] = ...) -> None: ...
+    class Position(_message.Message):
+        __slots__ = ("position", "worker_value_leaf", "worker_value_path", "verifier_value_leaf", "verifier_value_path", "metric_leaf", "metric_path")
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        WORKER_VALUE_LEAF_FIELD_NUMBER: _ClassVar[int]
+        WORKER_VALUE_PATH_FIELD_NUMBER: _ClassVar[int]
+        VERIFIER_VALUE_LEAF_FIELD_NUMBER: _ClassVar[int]
+        VERIFIER_VALUE_PATH_FIELD_NUMBER: _ClassVar[int]
+        METRIC_LEAF_FIELD_NUMBER: _ClassVar[int]
+        METRIC_PATH_FIELD_NUMBER: _ClassVar[int]
+        position: int
+        worker_value_leaf: bytes
+        worker_value_path: _containers.RepeatedScalarFieldContainer[bytes]
+        verifier_value_leaf: bytes
+        verifier_value_path: _containers.RepeatedScalarFieldContainer[bytes]
+        metric_leaf: bytes
+        metric_path: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, position: _Optional[int] = ..., worker_value_leaf: _Optional[bytes] = ..., worker_value_path: _Optional[_Iterable[bytes]] = ..., verifier_value_leaf: _Optional[bytes] = ..., verifier_value_path: _Optional[_Iterable[bytes]] = ..., metric_leaf: _Optional[bytes] = ..., metric_path: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    SCHEMA_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TASK_ID_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_ROUND_FIELD_NUMBER: _ClassVar[int]
+    TARGET_OPERATOR_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_KIND_FIELD_NUMBER: _ClassVar[int]
+    WORKER_VALUE_COMMITMENT_OPENING_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    schema_version: int
+    task_id: bytes
+    verify_round: int
+    target_operator_address: str
+    evidence_kind: int
+    worker_value_commitment_opening: VerifierValueEvidenceV1.Opening
+    positions: _containers.RepeatedCompositeFieldContainer[VerifierValueEvidenceV1.Position]
+    def __init__(self, schema_version: _Optional[int] = ..., task_id: _Optional[bytes] = ..., verify_round: _Optional[int] = ..., target_operator_address: _Optional[str] = ..., evidence_kind: _Optional[int] = ..., worker_value_commitment_opening: _Optional[_Union[VerifierValueEvidenceV1.Opening, _Mapping]] = ..., positions: _Optional[_Iterable[_Union[VerifierValueEvidenceV1.Position, _Mapping]]] = ...) -> None: ...
+
+class MsgSubmitVerifierValueEvidence(_message.Message):
+    __slots__ = ("evidence_bytes", "submitter_address")
+    EVIDENCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SUBMITTER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    evidence_bytes: bytes
+    submitter_address: str
+    def __init__(self, evidence_bytes: _Optional[bytes] = ..., submitter_address: _Optional[str] = ...) -> None: ...
