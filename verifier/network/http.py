@@ -1,17 +1,22 @@
 """What every HTTP client here shares: no proxy, redirect or compression, bounded bodies, pinned TLS."""
 
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from pathlib import Path
 
 import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
+from verifier.errors import BadInput
+from verifier.files import read_bounded
 from verifier.network.errors import Malformed, quote
 from verifier.protocol.framing import digest
+
+MAX_CA_BYTES = 1 << 20
 
 
 class PinMismatch(ssl.SSLError):
@@ -22,6 +27,19 @@ class PinMismatch(ssl.SSLError):
 def public_tls() -> ssl.SSLContext:
     """Ordinary checks against the usual authorities, or those that SSL_CERT_FILE names."""
     return httpx.create_ssl_context()
+
+
+def chain_tls(ca_file: Path | None) -> ssl.SSLContext:
+    """The usual authorities, and those of the file beside them."""
+    if ca_file is None:
+        return public_tls()
+    text = read_bounded(ca_file, MAX_CA_BYTES).decode("ascii", "ignore")  # bundles have names in comments
+    context = httpx.create_ssl_context()
+    try:
+        context.load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError):
+        raise BadInput(f"{ca_file} holds no certificate in PEM form") from None
+    return context
 
 
 def key_pin(certificate: bytes) -> bytes:
@@ -117,8 +135,8 @@ def tls_failure(error: BaseException | None) -> ssl.SSLError | None:
     return None
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, hide: Callable[[str], str] = str) -> str:
     """Many connection errors have no text but their type."""
     if isinstance(error, TimeoutError | httpx.TimeoutException):
         return "no answer in time"
-    return quote(error) or type(error).__name__
+    return quote(hide(str(error))) or type(error).__name__

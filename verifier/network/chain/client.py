@@ -1,35 +1,54 @@
-"""The chain's queries. A row that does not exist is None; a stage not yet reached raises NotYet."""
+"""The chain's queries.
+
+None or an empty list means that no endpoint has the row just now, which proves nothing. A stage not
+yet reached raises NotYet, and every other failure is Unavailable.
+"""
 
 import asyncio
+import re
 import time
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Self, TypeVar
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
 
 import httpx
-from pydantic import AliasPath, Field, ValidationError
+from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from verifier.errors import Unavailable
 from verifier.network.chain import views
-from verifier.network.chain.rest import BLOCKS, Gateway
+from verifier.network.chain.heights import FIRM_SECONDS, Heights
+from verifier.network.chain.rest import Gateway
 from verifier.network.errors import Malformed, NotYet
 from verifier.network.hedge import together
+from verifier.network.http import chain_tls
 from verifier.network.identity import Participant
 from verifier.protocol.facts import TaskFacts
-from verifier.protocol.records import U64, Address, Items, Record, explain
+from verifier.protocol.records import U64, Address, Hash, Items, Record, explain
 
 TASK, HUB, TRANSACTIONS = "/TrueOpen/task/v1", "/TrueOpen/hub/v1", "/cosmos/tx/v1beta1"
 HEIGHT_AGE_SECONDS = 0.25
-MAX_PAGES = 100
+MAX_PAGES, SEARCH_LIMIT = 100, 100
+UNBONDING_STATUSES = "1", "2"  # OPEN and MATURE. A name may not parse in a query string
 
 T = TypeVar("T")
 
 
-class _Page(Record):
-    tasks: Items[views.TaskReference] = ()
-    reports: Items[views.Report] = ()
+class _Page(Record, Generic[T]):
+    rows: Items[T] = Field(
+        (), validation_alias=AliasChoices("tasks", "reports", "receipts", "models", "members", "entries")
+    )
     token: views.Text | None = Field(None, validation_alias=AliasPath("page", "next_page_token"))
+
+
+class _Pool(Record):
+    snapshot_id: Hash
+
+
+class _Member(Record):
+    operator_address: Address
 
 
 class _Selection(Record):
@@ -40,8 +59,17 @@ class _Descriptor(Record):
     endpoints: Items[views.Endpoint] = ()
 
 
-class _Coin(Record):
-    amount: views.Amount
+class _Earnings(Record):
+    claimable_task_fee: views.Amount = 0
+
+
+class _NodeSettings(Record):
+    minimum_gas_price: views.Text = ""
+
+
+class _Search(Record):
+    txs: Items[views.Transaction] = ()
+    total: U64 = 0
 
 
 class _Gas(Record):
@@ -56,10 +84,13 @@ class Chain:
         endpoints: Sequence[str],
         chain_id: str | None = None,
         *,
+        ca_file: Path | None = None,
         timeout: float = 5.0,
+        firm_seconds: float = FIRM_SECONDS,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._gateway = Gateway(endpoints, chain_id, timeout, transport)
+        self._heights = Heights(firm_seconds)
+        self._gateway = Gateway(endpoints, chain_id, self._heights, timeout, chain_tls(ca_file), transport)
         self._query = self._gateway.query
         self._height_read_at = 0.0
 
@@ -72,26 +103,46 @@ class Chain:
     async def close(self) -> None:
         await self._gateway.close()
 
+    def endpoint_problems(self) -> dict[str, str]:
+        """Why each endpoint that is being passed over is, by host and port."""
+        return self._gateway.problems()
+
     async def latest_block(self) -> views.Block:
+        """The best guess, to sign and to hurry by. It falls when the endpoint behind it recants or fails."""
         block = await self._gateway.latest_block()
         self._height_read_at = time.monotonic()
         return block
 
+    @property
+    def firm_block(self) -> views.Block | None:
+        """A block that every live endpoint has long since reached, as `latest_block` has seen them."""
+        return self._heights.firm
+
+    @property
+    def firm_height(self) -> int:
+        """The only height to close, delete or store by."""
+        return block.height if (block := self.firm_block) else 0
+
     async def block(self, height: int) -> views.Block | None:
-        return await self._query(f"{BLOCKS}/{height}", views.Block, "block", "header")
+        return next(iter(await self._gateway.blocks_at(height)), None)
+
+    async def has_block(self, height: int, block_hash: bytes) -> bool | None:
+        """False for a chain that was reset. None if no endpoint has that height, yet or any longer."""
+        hashes = [block.hash for block in await self._gateway.blocks_at(height)]
+        return block_hash in hashes if hashes else None
 
     async def chain_id(self) -> str:
         return self._gateway.chain_id or (await self.latest_block()).chain_id
 
     async def height(self) -> int:
         """A recent height to sign with. During an outage it is the last one seen, so Builders stay usable."""
-        if self._gateway.head and time.monotonic() - self._height_read_at > HEIGHT_AGE_SECONDS:
+        if self._heights.head and time.monotonic() - self._height_read_at > HEIGHT_AGE_SECONDS:
             self._height_read_at = time.monotonic()  # first, so that other callers do not ask as well
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(1):
                     await self.latest_block()
             self._height_read_at = time.monotonic()
-        return (self._gateway.head or await self.latest_block()).height
+        return (self._heights.head or await self.latest_block()).height
 
     async def task(self, task_id: bytes) -> views.Task | None:
         return await self._query(_task(task_id), views.Task, "task")
@@ -129,13 +180,23 @@ class Chain:
         return await self._query(path, views.VerificationRound, "round")
 
     async def reports(self, task_id: bytes, verify_round: int) -> list[views.Report]:
-        pages = await self._pages(_task(task_id, "data_unavailable_reports", verify_round))
-        return [report for page in pages for report in page.reports]
+        return await self._rows(_task(task_id, "data_unavailable_reports", verify_round), views.Report)
+
+    async def value_evidence(
+        self, task_id: bytes, verify_round: int, operator: str
+    ) -> list[views.ValueEvidence]:
+        path = _task(task_id, "verifier_value_evidence", verify_round, operator)
+        return await self._rows(path, views.ValueEvidence)
+
+    async def budget(self, task_id: bytes) -> views.Budget | None:
+        return await self._query(_task(task_id, "budget"), views.Budget, "budget")
+
+    async def settlement(self, task_id: bytes) -> views.Settlement | None:
+        return await self._query(_task(task_id, "settlement"), views.Settlement)
 
     async def active_tasks(self, operator: str) -> list[views.TaskReference]:
         """The operator's open duties as a Verifier."""
-        pages = await self._pages(f"{TASK}/role/{operator}/DUTY_VERIFIER/active_tasks")
-        return [task for page in pages for task in page.tasks]
+        return await self._rows(f"{TASK}/role/{operator}/DUTY_VERIFIER/active_tasks", views.TaskReference)
 
     async def task_facts(self, task_id: bytes, verify_round: int) -> TaskFacts:
         task, receipt = await together(self.task(task_id), self.infer_receipt(task_id))
@@ -146,6 +207,8 @@ class Chain:
         core, assignment = task.active.core, task.active.assignment
         if not assignment or not isinstance(receipt, views.InferReceiptState):
             raise NotYet(f"Task {task_id.hex()} has no Worker receipt yet")
+        if not assignment.dispatch_ticket_hash:
+            raise Malformed(f"Task {task_id.hex()} has no dispatch ticket; the chain speaks an older wire")
         stated = dict(receipt) | dict(assignment) | dict(core)
         renamed = {
             "chain_id": await self.chain_id(),
@@ -160,11 +223,22 @@ class Chain:
         except ValidationError as error:
             raise Malformed(f"the chain's Task is incomplete: {explain(error)}") from None
 
-    async def task_params(self) -> views.TaskParams:
+    async def task_params(self, task_id: bytes | None = None) -> views.TaskParams:
+        """Those that the Task froze. Without one, or where they are not served, those of a new Task."""
+        with suppress(Unavailable):
+            if task_id and (
+                frozen := await self._query(_task(task_id, "params"), views.TaskParams, "params")
+            ):
+                return frozen
         return _present(await self._query(f"{TASK}/params", views.TaskParams, "params"), "task parameters")
 
     async def hub_params(self) -> views.HubParams:
         return _present(await self._query(f"{HUB}/params", views.HubParams, "params"), "hub parameters")
+
+    async def layouts(self) -> tuple[views.Layout, views.Layout]:
+        """Of the Task module's parameters and the hub's, as any release of the wire has them."""
+        task, hub = await together(*(self._query(f"{root}/params", views.Layout) for root in (TASK, HUB)))
+        return _present(task, "task parameters"), _present(hub, "hub parameters")
 
     async def service_key(
         self, operator: str, participant: Participant = Participant.CORTEX
@@ -185,17 +259,29 @@ class Chain:
 
     async def profile(self, model_id: bytes, version: int) -> views.ProfileState | None:
         """Its `.profile` is the protocol's Profile."""
-        return await self._query(f"{HUB}/profile/{model_id.hex()}/{version}", views.ProfileState, "profile")
+        return await self._query(f"{HUB}/profile/0x{model_id.hex()}/{version}", views.ProfileState, "profile")
 
     async def model(self, model_id: bytes) -> views.Model | None:
-        return await self._query(f"{HUB}/model/{model_id.hex()}", views.Model, "model")
+        return await self._query(f"{HUB}/model/0x{model_id.hex()}", views.Model, "model")
+
+    async def models(self) -> list[views.Model]:
+        return await self._rows(f"{HUB}/models", views.Model)
+
+    async def candidates(self) -> list[str]:
+        """The operators that a Task recorded now can draw."""
+        if not (pool := await self._query(f"{HUB}/candidate_pool/current", _Pool, "snapshot")):
+            return []
+        members = await self._rows(
+            f"{HUB}/candidate_pool/snapshot/0x{pool.snapshot_id.hex()}/members", _Member
+        )
+        return [member.operator_address for member in members]
 
     async def model_support(self, operator: str, model_id: bytes) -> views.ModelSupport | None:
-        path = f"{HUB}/model_support/{operator}/{model_id.hex()}"
+        path = f"{HUB}/model_support/{operator}/0x{model_id.hex()}"
         return await self._query(path, views.ModelSupport, "support")
 
     async def model_capability(self, operator: str, model_id: bytes) -> views.ModelCapability | None:
-        path = f"{HUB}/model_capability/{operator}/{model_id.hex()}"
+        path = f"{HUB}/model_capability/{operator}/0x{model_id.hex()}"
         return await self._query(path, views.ModelCapability, "capability")
 
     async def has_confirmed_support(self, operator: str, epoch: int) -> bool:
@@ -203,6 +289,20 @@ class Chain:
 
     async def bond(self, operator: str) -> views.Bond | None:
         return await self._query(f"{HUB}/service_bond/{operator}", views.Bond, "bond")
+
+    async def unbondings(self, operator: str) -> list[views.Unbonding]:
+        """Those not yet withdrawn, soonest first."""
+        path = f"{HUB}/service_unbondings/{operator}"
+        entries: dict[bytes, views.Unbonding] = {}
+        for status in UNBONDING_STATUSES:  # in this order, an entry that matures meanwhile is not missed
+            rows = await self._rows(path, views.Unbonding, {"status": status})
+            entries |= {row.unbonding_id: row for row in rows}
+        return sorted(entries.values(), key=lambda entry: entry.mature_height)
+
+    async def earnings(self, address: str) -> int:
+        """What can be claimed."""
+        row = await self._query(f"{HUB}/earnings/{address}", _Earnings, "earnings")
+        return row.claimable_task_fee if row else 0
 
     async def cortex_node(self, operator: str) -> views.CortexNode | None:
         return await self._query(f"{HUB}/cortex_node/{operator}", views.CortexNode, "node")
@@ -212,8 +312,34 @@ class Chain:
 
     async def balance(self, address: str, denom: str) -> int:
         path = f"/cosmos/bank/v1beta1/balances/{address}/by_denom"
-        coin = await self._query(path, _Coin, "balance", params={"denom": denom})
+        coin = await self._query(path, views.Coin, "balance", params={"denom": denom})
         return coin.amount if coin else 0
+
+    async def minimum_gas_price(self, denom: str) -> Fraction:
+        """Each node's own setting, such as "0.005uusdc". One with no price for `denom` gives 0."""
+        settings = _present(await self._query("/cosmos/base/node/v1beta1/config", _NodeSettings), "settings")
+        price = re.search(
+            rf"(?:^|,)(\d{{1,20}}(?:\.\d{{1,20}})?){re.escape(denom)}(?:,|$)", settings.minimum_gas_price
+        )
+        return Fraction(price[1] if price else 0)
+
+    async def fees_paid(self, address: str, denom: str) -> tuple[int, bool]:
+        """By the endpoint's index of transactions, newest first, and whether all in it were counted."""
+        paid, counted = 0, 0
+        for page in range(1, MAX_PAGES + 1):
+            found = await self._search(f"tx.fee_payer='{address}'", page, SEARCH_LIMIT)
+            paid += sum(coin.amount for row in found.txs for coin in row.fee if coin.denom == denom)
+            counted += len(found.txs)
+            if counted >= found.total or not found.txs:
+                return paid, True
+        return paid, False
+
+    async def last_received_task(self) -> bytes | None:
+        """The Task of the latest Worker's receipt in the endpoint's index of transactions."""
+        found = await self._search("message.action='/task.v1.MsgSubmitInferReceipt'", 1, 1)
+        return next(
+            (message.task_id for row in found.txs for message in row.messages if message.task_id), None
+        )
 
     async def simulate(self, transaction: bytes) -> int:
         """The gas that it uses."""
@@ -222,28 +348,40 @@ class Chain:
         return _present(gas, "simulation").gas_used
 
     async def broadcast(self, transaction: bytes) -> views.TransactionResult:
-        """Code 0 means only that the mempool took it."""
+        """To every endpoint, since one may take it and pass it on to nobody. Success is not yet a block."""
         body = {"tx_bytes": b64encode(transaction).decode(), "mode": "BROADCAST_MODE_SYNC"}
-        result = await self._query(f"{TRANSACTIONS}/txs", views.TransactionResult, "tx_response", post=body)
+        result = await self._query(
+            f"{TRANSACTIONS}/txs",
+            views.TransactionResult,
+            "tx_response",
+            post=body,
+            is_conclusive=lambda result: result.is_accepted,
+            everywhere=True,
+        )
         return _present(result, "broadcast result")
 
     async def transaction(self, transaction_hash: bytes) -> views.TransactionResult | None:
         path = f"{TRANSACTIONS}/txs/{transaction_hash.hex().upper()}"
         return await self._query(path, views.TransactionResult, "tx_response")
 
-    async def _pages(self, path: str) -> list[_Page]:
-        pages: list[_Page] = []
-        params = None
-        while len(pages) < MAX_PAGES:
-            pages.append(await self._query(path, _Page, params=params) or _Page())
-            if not (token := pages[-1].token):
-                return pages
-            params = {"page.page_token": token}
+    async def _search(self, query: str, page: int, limit: int) -> _Search:
+        params = {"query": query, "order_by": "ORDER_BY_DESC", "page": str(page), "limit": str(limit)}
+        return _present(await self._query(f"{TRANSACTIONS}/txs", _Search, params=params), "index")
+
+    async def _rows(self, path: str, kind: type[T], params: Mapping[str, str] | None = None) -> list[T]:
+        pages: Any = _Page
+        rows: list[T] = []
+        for _ in range(MAX_PAGES):
+            page = await self._query(path, pages[kind], params=params, is_conclusive=lambda page: page.rows)
+            rows += page.rows if page else ()
+            if not page or not page.token:
+                return rows
+            params = {**(params or {}), "page.page_token": page.token}
         raise Malformed(f"the chain's list goes on past {MAX_PAGES} pages")
 
 
 def _task(task_id: bytes, *rest: object) -> str:
-    return "/".join((f"{TASK}/task/{task_id.hex()}", *map(str, rest)))
+    return "/".join((f"{TASK}/task/0x{task_id.hex()}", *map(str, rest)))
 
 
 def _present(value: T | None, name: str) -> T:

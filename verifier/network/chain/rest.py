@@ -1,111 +1,114 @@
-"""The chain's REST gateway, over several endpoints. Answers never go back in time."""
+"""The chain's REST gateway over several endpoints, any of which may be down, behind, forgetful or wrong.
+
+A row from an endpoint that is up to date ends a query. Any other answer is kept while the rest are asked.
+"""
 
 import asyncio
+import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError, create_model
 
 from verifier.errors import BadInput, Unavailable, VerifierError
-from verifier.network.chain.views import Block, at
+from verifier.network.chain.endpoint import (
+    BLOCKS,
+    FAILED_PRECONDITION,
+    INVALID_ARGUMENT,
+    NOT_FOUND,
+    UNKNOWN,
+    Answer,
+    Endpoint,
+    check_endpoint,
+    parse,
+)
+from verifier.network.chain.heights import Heights
+from verifier.network.chain.views import Block
 from verifier.network.errors import Malformed, NotYet, TransactionRejected, quote
 from verifier.network.hedge import cancel, hedge
-from verifier.network.http import describe, new_client, read_body
-from verifier.protocol.records import Record, explain, json_value
+from verifier.network.http import new_client
 
-BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"
-MAX_ANSWER_BYTES = 8 << 20
-MAX_BLOCK_BYTES = 64 << 20  # a block comes with all its transactions, twice
+__all__ = ["BLOCKS", "Gateway", "check_endpoint", "parse"]
+
 HEDGE_SECONDS = 0.5
+SECOND_OPINION_SECONDS = 1.0
 SURVEY_SECONDS = 2.0
-UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION = 2, 3, 5, 9  # gRPC codes
 
 T = TypeVar("T")
 
 
-class _Status(Record):
-    code: int
-    message: str = ""
-
-
-@cache
-def _holder(kind: Any, keys: tuple[str, ...]) -> type[BaseModel]:
-    return create_model("Answer", __base__=Record, value=(kind, at(*keys)))
-
-
-def parse(data: bytes, kind: type[T], *keys: str) -> T:
-    """The value under `keys` of a JSON document, or the whole of it."""
-    model: Any = kind
-    if keys:
-        model = _holder(model, keys)
-    try:
-        parsed = model.model_validate(json_value(data), extra="ignore")
-    except ValidationError as error:
-        raise Malformed(f"the answer is malformed: {quote(explain(error))}") from None
-    value: T = parsed.value if keys else parsed
-    return value
-
-
 @dataclass(eq=False)
-class _Endpoint:
-    url: httpx.URL = field(repr=False)
-    height: int | None = None  # None until it has shown the right chain id, and again after a failure
-    survey: asyncio.Task[None] | None = None
-
-    @property
-    def name(self) -> str:
-        """Without the path or password, where providers put access keys."""
-        return self.url.netloc.decode()
+class _Source:
+    endpoint: Endpoint
+    failure: str | None = None  # why it last gave no block or no answer
+    is_suspect: bool = False  # it contradicted itself, and must stand by its next claim
+    lags: bool = False
+    probed_at: float = 0.0
+    survey: asyncio.Task[Any] | None = None
 
 
-@dataclass(frozen=True)
-class _Answer:
-    code: int
-    message: str
-    body: bytes
+@dataclass(frozen=True, order=True)
+class _Reply(Generic[T]):
+    """Better replies compare greater."""
+
+    is_believed: bool
+    has_row: bool
+    is_current: bool
+    height: int
+    answer: Answer = field(compare=False)
+    value: T | None = field(compare=False)
 
 
 class Gateway:
-    """An endpoint that is down, slow, on another chain or behind the others is passed over."""
-
     def __init__(
         self,
         urls: Sequence[str],
         chain_id: str | None,
+        heights: Heights,
         timeout: float,
+        tls: ssl.SSLContext,
         transport: httpx.AsyncBaseTransport | None,
     ) -> None:
         if not urls:
             raise BadInput("no chain endpoint is set")
         self.chain_id = chain_id
-        self.head: Block | None = None  # the highest block seen on any endpoint
-        self._endpoints = [_Endpoint(_checked_url(url)) for url in urls]
-        self._timeout = timeout
-        self._client = new_client(transport=transport)
-        self._state_height = 0
-        self._next_survey = 0.0
+        self._heights = heights
+        self._client = new_client(tls, transport)
+        self._sources = [_Source(Endpoint(url, self._client, timeout)) for url in urls]
+        self._background: set[asyncio.Task[Any]] = set()
 
     async def close(self) -> None:
-        await cancel(*(endpoint.survey for endpoint in self._endpoints if endpoint.survey))
+        await cancel(*self._background)
         await self._client.aclose()
 
-    async def latest_block(self) -> Block:
-        async def attempt(endpoint: _Endpoint) -> Block:
-            block = await self._probe(endpoint)
-            self._prefer(endpoint)
-            return block
+    def problems(self) -> dict[str, str]:
+        return {source.endpoint.name: why for source in self._sources if (why := self._problem(source))}
 
-        # One endpoint alone cannot show that it is stuck, so the spare ones are asked now and then.
-        if self.head and time.monotonic() >= self._next_survey:
-            self._next_survey = time.monotonic() + SURVEY_SECONDS
-            for endpoint in self._endpoints[1:]:
-                if not endpoint.survey or endpoint.survey.done():
-                    endpoint.survey = asyncio.create_task(self._survey(endpoint))
-        return await hedge(tuple(self._endpoints), attempt, HEDGE_SECONDS, _all_failed)
+    async def latest_block(self) -> Block:
+        async def attempt(source: _Source) -> None:
+            await self._probe(source)
+            if problem := self._problem(source):
+                raise Unavailable(problem)
+            self._prefer(source)
+
+        sources = self._in_order()
+        self._survey(sources[1:])
+        await hedge(sources, attempt, HEDGE_SECONDS, _all_failed)
+        assert self._heights.head
+        return self._heights.head
+
+    async def blocks_at(self, height: int) -> list[Block]:
+        """From every endpoint that has it."""
+
+        async def ask(source: _Source) -> Block | None:
+            with suppress(Unavailable):
+                return await self._block(source, height)
+            return None
+
+        return list(filter(None, await asyncio.gather(*map(ask, self._sources))))
 
     async def query(
         self,
@@ -114,115 +117,149 @@ class Gateway:
         *keys: str,
         params: Mapping[str, str] | None = None,
         post: object = None,
+        is_conclusive: Callable[[T], object] = lambda _: True,
+        everywhere: bool = False,
     ) -> T | None:
-        """None if the chain has no such row. Raises NotYet, or TransactionRejected for a `post`."""
+        """None if no endpoint has the row. Raises NotYet, or TransactionRejected for a `post`.
 
-        async def attempt(endpoint: _Endpoint) -> T | _Answer:
-            if endpoint.height is None or endpoint.height < self._least_height():
-                await self._probe(endpoint)
-            answer = await self._request(endpoint, path, params, post)
-            refusals = (NOT_FOUND, FAILED_PRECONDITION, *((UNKNOWN, INVALID_ARGUMENT) if post else ()))
+        With `everywhere`, every endpoint gets the request, also after one has answered.
+        """
+        refusals = (NOT_FOUND, FAILED_PRECONDITION, *((UNKNOWN, INVALID_ARGUMENT) if post else ()))
+        replies: list[_Reply[T]] = []
+        patience = asyncio.timeout(None)
+
+        async def ask(source: _Source) -> _Reply[T]:
+            answer, is_current = await self._read(source, path, params, post)
             if answer.code and answer.code not in refusals:
                 raise Unavailable(f"code {answer.code}: {answer.message}")
-            outcome = answer if answer.code else parse(answer.body, kind, *keys)
-            self._prefer(endpoint)
-            return outcome
+            value = None if answer.code else parse(answer.body, kind, *keys)
+            is_believed = not (source.is_suspect or self._heights.is_doubted(source))
+            return _Reply(is_believed, not answer.code, is_current, answer.height or 0, answer, value)
 
-        outcome = await hedge(tuple(self._endpoints), attempt, HEDGE_SECONDS, _all_failed)
-        if not isinstance(outcome, _Answer):
-            return outcome
-        if post:
-            raise TransactionRejected(f"the chain refused the transaction: {outcome.message}")
-        if outcome.code == FAILED_PRECONDITION:
-            raise NotYet(f"the chain is not that far yet: {outcome.message}")
+        async def attempt(source: _Source) -> _Reply[T]:
+            if source.failure and any(reply.is_current for reply in replies):
+                raise Unavailable(source.failure)  # not worth waiting for, as a second opinion
+            reply = await (asyncio.shield(self._start(ask(source))) if everywhere else ask(source))
+            if reply.is_current and reply.value is not None and is_conclusive(reply.value):
+                self._prefer(source)
+                return reply
+            replies.append(reply)
+            if reply.is_current and patience.when() is None:
+                patience.reschedule(asyncio.get_running_loop().time() + SECOND_OPINION_SECONDS)
+            raise Unavailable("it is behind, or has no such row")
+
+        try:
+            async with patience:
+                reply = await hedge(
+                    self._in_order(), attempt, 0 if everywhere else HEDGE_SECONDS, _all_failed
+                )
+        except (Unavailable, TimeoutError):
+            if not replies:
+                raise
+            reply = max(replies)
+        if post and reply.answer.code:
+            raise TransactionRejected(f"the chain refused the transaction: {reply.answer.message}")
+        if reply.answer.code == FAILED_PRECONDITION:
+            raise NotYet(f"the chain is not that far yet: {reply.answer.message}")
+        return reply.value
+
+    async def _read(
+        self, source: _Source, path: str, params: Mapping[str, str] | None, post: object
+    ) -> tuple[Answer, bool]:
+        """The answer, and whether it is up to date."""
+        claim = self._heights.claim_of(source)
+        if not claim or _is_behind(claim.height, self._heights.head) or self._problem(source):
+            await self._probe(source)
+        is_current, head = not self._problem(source), self._heights.head
+        try:
+            answer = await source.endpoint.request(path, params, post)
+        except Unavailable as error:
+            self._fail(source, str(error))
+            raise
+        if answer.height and path.startswith("/TrueOpen/"):
+            # Behind one address there may be several nodes, so each answer's own height counts too.
+            is_current &= not _is_behind(answer.height, head)
+        return answer, is_current
+
+    def _problem(self, source: _Source) -> str | None:
+        claim, head = self._heights.claim_of(source), self._heights.head
+        if not claim or not head:
+            return source.failure
+        if self._heights.is_doubted(source):
+            return f"it claims height {claim.height}, which cannot be squared with {head.height}"
+        if source.lags:
+            return f"it lags at height {claim.height}, and we have seen {head.height}"
         return None
 
-    def _prefer(self, endpoint: _Endpoint) -> None:
-        self._endpoints.sort(key=lambda other: other is not endpoint)
+    def _in_order(self) -> list[_Source]:
+        return sorted(self._sources, key=lambda source: bool(self._problem(source)))
 
-    def _least_height(self) -> int:
-        """The application can be one block behind consensus, and so can a healthy endpoint."""
-        return max(self._state_height, self.head.height - 1 if self.head else 0)
+    def _prefer(self, source: _Source) -> None:
+        self._sources.sort(key=lambda other: other is not source)
 
-    async def _survey(self, endpoint: _Endpoint) -> None:
+    def _survey(self, spares: Sequence[_Source]) -> None:
+        """One endpoint alone cannot show that it is stuck or wrong, so the others are asked now and then."""
+        pause = min(SURVEY_SECONDS, 2 * (self._heights.block_seconds or SURVEY_SECONDS))
+        for source in spares if self.chain_id else ():
+            if time.monotonic() >= source.probed_at + pause and (not source.survey or source.survey.done()):
+                source.survey = self._start(self._probe(source))
+
+    async def _probe(self, source: _Source) -> None:
+        source.probed_at = started = time.monotonic()
+        head = self._heights.head
         try:
-            await self._probe(endpoint)
-        except Unavailable:
-            endpoint.height = None
+            block = await self._block(source, "latest")
+        except Unavailable as error:
+            self._fail(source, str(error))
+            raise
+        if source.is_suspect or self._heights.is_surprise(block):
+            source.is_suspect = not await self._shows(source, block)
+        if source.is_suspect:
+            self._fail(source, f"it claims height {block.height}, but does not show that block")
+            return
+        known = self._heights.claim_of(source)
+        if not known or started == source.probed_at or block.height > known.height:  # else it was overtaken
+            self._heights.note(source, block)
+        source.failure = None
+        source.lags = _is_behind(block.height, head) and _is_behind(block.height, self._heights.head)
 
-    async def _probe(self, endpoint: _Endpoint) -> Block:
-        least = self._least_height()
-        answer = await self._request(endpoint, f"{BLOCKS}/latest")
+    async def _shows(self, source: _Source, block: Block) -> bool:
+        with suppress(Unavailable):
+            return await self._block(source, block.height) == block
+        return False
+
+    async def _block(self, source: _Source, height: int | str) -> Block:
+        answer = await source.endpoint.request(f"{BLOCKS}/{height}")
         if answer.code:
-            raise Unavailable(f"it has no latest block: {answer.message}")
-        block = parse(answer.body, Block, "block", "header")
+            raise Unavailable(f"it has no block {height}: {answer.message}")
+        block = parse(answer.body, Block)
         self.chain_id = self.chain_id or block.chain_id
         if block.chain_id != self.chain_id:
-            endpoint.height = None
             raise Unavailable(f"it serves the chain {quote(block.chain_id)}, not {quote(self.chain_id)}")
-        endpoint.height = block.height
-        _require_fresh(block.height, least)
-        if not self.head or block.height > self.head.height:
-            self.head = block
-        return self.head
+        return block
 
-    async def _request(
-        self, endpoint: _Endpoint, path: str, params: Mapping[str, str] | None = None, post: object = None
-    ) -> _Answer:
-        least, is_block = self._least_height(), path.startswith(BLOCKS)
-        url = endpoint.url.copy_with(path=endpoint.url.path.rstrip("/") + path).copy_merge_params(
-            params or {}
-        )
-        try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._client.stream(
-                    "POST" if post else "GET", url, json=post, timeout=self._timeout
-                ) as response,
-            ):
-                body = await read_body(response, MAX_BLOCK_BYTES if is_block else MAX_ANSWER_BYTES)
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            endpoint.height = None
-            raise Unavailable(describe(error)) from None
-        headers = response.headers
-        stated = headers.get("x-cosmos-block-height") or headers.get(
-            "grpc-metadata-x-cosmos-block-height", ""
-        )
-        if path.startswith("/TrueOpen/") and stated.isdecimal() and len(stated) < 20 and int(stated):
-            _require_fresh(int(stated), least)
-            endpoint.height = max(endpoint.height or 0, int(stated))
-            self._state_height = max(self._state_height, int(stated))
-        return _answer(response.status_code, body)
+    def _fail(self, source: _Source, why: str) -> None:
+        source.failure = why
+        self._heights.forget(source)
+
+    def _start(self, step: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def finish(task: asyncio.Task[T]) -> None:
+            self._background.discard(task)
+            if not task.cancelled():
+                task.exception()  # it has been noted against its endpoint
+
+        task = asyncio.create_task(step)
+        self._background.add(task)
+        task.add_done_callback(finish)
+        return task
 
 
-def _answer(http_status: int, body: bytes) -> _Answer:
-    if http_status == 200:
-        return _Answer(0, "", body)
-    try:
-        status = parse(body, _Status)
-    except Malformed:
-        # A proxy's own 404 must not be read as a row that the chain lacks.
-        raise Unavailable(f"HTTP status {http_status}") from None
-    # A gateway that queries through ABCI keeps the real code only in the text.
-    code = FAILED_PRECONDITION if "code = FailedPrecondition" in status.message else status.code
-    return _Answer(code or UNKNOWN, quote(status.message), b"")
+def _is_behind(height: int, head: Block | None) -> bool:
+    """The application can be one block behind consensus, and so can a healthy endpoint."""
+    return head is not None and height < head.height - 1
 
 
-def _require_fresh(height: int, least: int) -> None:
-    if height < least:
-        raise Unavailable(f"it lags at height {height}, and we have seen {least}")
-
-
-def _checked_url(text: str) -> httpx.URL:
-    try:
-        url = httpx.URL(text)
-    except (httpx.InvalidURL, UnicodeError):
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.raw_host or (url.port or 0) > 65535:
-        raise BadInput("a chain endpoint must be an http:// or https:// URL of the REST gateway")
-    return url
-
-
-def _all_failed(causes: Mapping[_Endpoint, VerifierError]) -> Unavailable:
-    reasons = "; ".join(f"{endpoint.name}: {cause}" for endpoint, cause in causes.items())
-    return Unavailable(f"no chain endpoint answered ({reasons})")
+def _all_failed(causes: Mapping[_Source, VerifierError]) -> Unavailable:
+    reasons = "; ".join(f"{source.endpoint.name}: {cause}" for source, cause in causes.items())
+    kind = Malformed if all(isinstance(cause, Malformed) for cause in causes.values()) else Unavailable
+    return kind(f"no chain endpoint answered ({reasons})")

@@ -1,17 +1,18 @@
 """One queue for an account's transactions, since they all share its sequence number."""
 
 import asyncio
-import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from google.protobuf.message import Message
 
 from verifier.errors import Unavailable
 from verifier.network.chain import transactions
 from verifier.network.chain.client import Chain
+from verifier.network.chain.fees import FALLBACK_GAS, Fees
+from verifier.network.chain.transactions import SupportConfirmation
 from verifier.network.chain.views import Account, HubParams, TransactionResult
 from verifier.network.errors import TransactionRejected, quote
 from verifier.network.identity import Identity
@@ -22,8 +23,9 @@ from verifier.protocol.signatures import SigningKey
 # A transaction that is stuck holds back all later ones until it times out, so its life is kept short.
 LIFETIME_BLOCKS = 5
 TURN_SECONDS = 8.0
-GAS_MARGIN, FALLBACK_GAS, MAX_GAS = Fraction(3, 2), 300_000, 5_000_000
-ALREADY_IN_MEMPOOL = 19  # the SDK's error code
+TRIES = 6
+MEMORY_BLOCKS, MAX_HEIGHT = 100, 2**63 - 1
+OUT_OF_GAS, INSUFFICIENT_FEE, TIMED_OUT = 11, 13, 30  # the SDK's error codes
 SEQUENCE_MISMATCH = re.compile(
     r"account sequence mismatch(?:, expected (\d{1,19}))?|incorrect account sequence"
 )
@@ -36,6 +38,8 @@ class Sent:
     encoded: bytes = field(repr=False)
     timeout_height: int
     fee: int
+    gas: int
+    kind: str  # of its message
 
     @property
     def hash(self) -> bytes:
@@ -50,12 +54,12 @@ class Sender:
         chain: Chain,
         key: SigningKey,
         *,
-        gas_price: float | None = None,  # by default the chain's least
+        gas_price: float | None = None,  # by default the endpoint's least
         lifetime_blocks: int = LIFETIME_BLOCKS,
     ) -> None:
         self._chain = chain
         self._key = key
-        self._gas_price = gas_price
+        self._fees = Fees(chain, gas_price)
         self._lifetime_blocks = lifetime_blocks
         self._turn = asyncio.Lock()
         self._params: HubParams | None = None
@@ -68,16 +72,31 @@ class Sender:
     async def reveal(self, receipt: ResultReceipt) -> Sent:
         return await self.send(transactions.reveal_message(receipt, self._key.address), receipt.expiry_height)
 
-    async def report(self, task_id: bytes, verify_round: int, bitmap: bytes, deadline: int) -> Sent:
-        message = transactions.report_message(task_id, verify_round, bitmap, self._key.address)
+    async def report(
+        self, task_id: bytes, verify_round: int, bitmap: bytes, deadline: int, invalid: bool = False
+    ) -> Sent:
+        message = transactions.report_message(
+            task_id, verify_round, bitmap, self._key.address, invalid=invalid
+        )
         return await self.send(message, deadline)
 
+    async def support_confirmation(self, identity: Identity, models: Iterable[bytes]) -> SupportConfirmation:
+        """For the epoch of the next block. The same models give the same bytes all through it."""
+        hub = await self._hub_params()
+        epoch = hub.epoch_of(await self._chain.height() + 1)
+        return SupportConfirmation(
+            chain_id=identity.chain_id,
+            epoch_index=epoch,
+            operator_address=identity.operator,
+            supported_models=tuple(sorted(set(models))),
+            service_authorization_nonce=identity.nonce,
+            expiry_height=hub.start_of(epoch + 1) - 1,
+        ).signed_with(identity.key)
+
     async def confirm_support(self, identity: Identity, models: Iterable[bytes]) -> Sent:
-        """For the epoch of the next block, which must still be current on inclusion."""
-        length = (await self._hub_params()).epoch_length_blocks
-        epoch = (await self._chain.height() + 1) // length
-        last = (epoch + 1) * length - 1
-        return await self.send(transactions.support_message(identity, epoch, models, last), last)
+        confirmation = await self.support_confirmation(identity, models)
+        message = transactions.support_message(confirmation, self._key.address)
+        return await self.send(message, confirmation.expiry_height)
 
     async def send(self, message: Message, deadline: int | None = None) -> Sent:
         """Returns once the mempool has it. `deadline` is the last height at which it is of use."""
@@ -89,40 +108,51 @@ class Sender:
                 raise Unavailable("the chain did not take the transaction in time") from None
 
     async def included(self, sent: Sent, poll_seconds: float = 0.5) -> int:
-        """The height of its block. This waits as long as the chain does."""
+        """The height of its block. This waits as long as the chain does, and through an outage."""
         while True:
-            height = (await self._chain.latest_block()).height
-            if result := await self._chain.transaction(sent.hash):
+            with suppress(Unavailable):
+                await self._chain.latest_block()
+            if result := await self._outcome(sent):
                 _require_success(result)
                 return result.height
-            # The index of transactions can be a block behind.
-            if height > sent.timeout_height + 1:
-                raise Unavailable(f"the transaction was in no block by height {sent.timeout_height}")
+            if self._chain.firm_height > sent.timeout_height:
+                raise Unavailable(
+                    f"no endpoint shows the transaction in a block, and it expired at height "
+                    f"{sent.timeout_height}; see `verifier operator status` before you send it again"
+                )
             await asyncio.sleep(poll_seconds)
 
     async def fee(self, gas: int = FALLBACK_GAS) -> int:
         """By default a generous figure for one transaction, to compare a balance with."""
-        params = await self._hub_params()
-        least = Fraction(params.min_fee_per_gas_numerator, params.min_fee_per_gas_denominator)
-        return math.ceil(gas * (least if self._gas_price is None else Fraction(str(self._gas_price))))
+        return await self._fees.of(gas, (await self._hub_params()).business_denom)
+
+    async def price_problem(self) -> str | None:
+        """Why the endpoint would refuse every fee of ours."""
+        return await self._fees.problem((await self._hub_params()).business_denom)
 
     async def estimate(self, message: Message) -> int:
         """The fee that sending it would cost. Raises TransactionRejected if the chain would refuse it."""
         return await self.fee(await self._gas(message, await self._read_account()))
 
     async def _send(self, message: Message, deadline: int | None) -> Sent:
-        height = await self._chain.height()
-        if deadline is not None and height >= deadline:
-            raise TransactionRejected(f"the deadline of height {deadline} has passed")
-        self._pending = {name: sent for name, sent in self._pending.items() if height < sent.timeout_height}
         name = digest(transactions.pack(message).SerializeToString())
-        if (earlier := self._pending.get(name)) and await self._is_alive(earlier):
-            return earlier
-        account = self._account if self._pending and self._account else await self._read_account()
-        for tries_left in (2, 1, 0):
+        height = await self._chain.height()
+        if earlier := self._pending.get(name):
+            if await self._is_alive(earlier, height):
+                return earlier
+            del self._pending[name]
+        self._forget_old(height)
+        is_waiting = any(height < sent.timeout_height for sent in self._pending.values())
+        account = self._account if is_waiting and self._account else await self._read_account()
+        last = min(height + self._lifetime_blocks, deadline or MAX_HEIGHT)
+        for tries_left in reversed(range(TRIES)):
             try:
-                sent = await self._broadcast(message, account, deadline)
-                break
+                sent, result = await self._broadcast(message, account, last)
+                if tries_left and result.is_sdk(TIMED_OUT) and deadline and last < deadline:
+                    last = deadline  # our height is too low, and the chain alone says what has passed
+                elif not (tries_left and self._learn(sent, result)):
+                    _require_success(result)
+                    break
             except TransactionRejected as error:
                 if not (mismatch := SEQUENCE_MISMATCH.search(str(error))) or not tries_left:
                     raise
@@ -134,28 +164,47 @@ class Sender:
         self._pending[name] = sent
         return sent
 
+    def _forget_old(self, height: int) -> None:
+        """A transaction is kept past its timeout, so that a repeat of its message learns from its fate."""
+        oldest = height - MEMORY_BLOCKS
+        self._pending = {name: sent for name, sent in self._pending.items() if sent.timeout_height > oldest}
+
+    def _learn(self, sent: Sent, result: TransactionResult) -> bool:
+        """Whether another try, with what this refusal has taught, may pass."""
+        if result.is_sdk(OUT_OF_GAS):
+            self._fees.ran_out(sent.kind, sent.gas)
+        elif result.is_sdk(INSUFFICIENT_FEE):
+            self._fees.raise_price(sent.fee, sent.gas)
+        else:
+            return False
+        return not result.height  # one that failed in a block has used up its sequence
+
     async def _outcome(self, sent: Sent) -> TransactionResult | None:
         try:
-            return await self._chain.transaction(sent.hash)
+            result = await self._chain.transaction(sent.hash)
         except Unavailable:
             return None  # the endpoint may keep no index of transactions
+        if result:
+            self._learn(sent, result)
+        return result
 
-    async def _is_alive(self, sent: Sent) -> bool:
+    async def _is_alive(self, sent: Sent, height: int) -> bool:
         if result := await self._outcome(sent):
-            return not result.code
-        return (await self._chain.broadcast(sent.encoded)).code in (0, ALREADY_IN_MEMPOOL)
+            return not result.code and height < sent.timeout_height
+        if height >= sent.timeout_height:
+            self._fees.raise_price(sent.fee, sent.gas)
+            return False
+        return (await self._chain.broadcast(sent.encoded)).is_accepted
 
-    async def _broadcast(self, message: Message, account: Account, deadline: int | None) -> Sent:
+    async def _broadcast(
+        self, message: Message, account: Account, last: int
+    ) -> tuple[Sent, TransactionResult]:
         gas = await self._gas(message, account)
         fee = await self.fee(gas)
-        last = await self._chain.height() + self._lifetime_blocks
-        last = min(last, deadline or last)
-        sent = Sent(await self._sign(message, account, gas, fee, last), last, fee)
+        sent = Sent(await self._sign(message, account, gas, fee, last), last, fee, gas, _kind(message))
         result = await self._chain.broadcast(sent.encoded)
-        if result.code not in (0, ALREADY_IN_MEMPOOL):
-            # A slower endpoint may have passed it on already. Signing it anew would then run it twice.
-            _require_success(await self._outcome(sent) or result)
-        return sent
+        # A faster endpoint may have passed it on already. Signing it anew would then run it twice.
+        return sent, result if result.is_accepted else await self._outcome(sent) or result
 
     async def _gas(self, message: Message, account: Account) -> int:
         """A simulation that is not offered, or that objects to having no fee, must not stop a rescue."""
@@ -164,10 +213,8 @@ class Sender:
         except Unavailable as error:
             if isinstance(error, TransactionRejected) and not re.search(r"\bfees?\b", str(error)):
                 raise
-            return FALLBACK_GAS
-        if used > MAX_GAS:
-            raise TransactionRejected(f"the transaction would use {used:,} gas; the limit is {MAX_GAS:,}")
-        return math.ceil(used * GAS_MARGIN) or FALLBACK_GAS
+            used = None
+        return self._fees.gas_limit(_kind(message), used)
 
     async def _sign(
         self, message: Message, account: Account, gas: int, fee: int, timeout_height: int
@@ -197,7 +244,11 @@ class Sender:
         return self._params
 
 
+def _kind(message: Message) -> str:
+    return message.DESCRIPTOR.full_name
+
+
 def _require_success(result: TransactionResult) -> None:
-    if result.code:
+    if not result.is_accepted:
         cause = f"{quote(result.codespace)} code {result.code}: {quote(result.raw_log)}"
         raise TransactionRejected(f"the chain refused the transaction with {cause}")

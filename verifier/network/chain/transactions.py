@@ -1,21 +1,27 @@
 """The messages that we send to the chain, and how a transaction is signed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
 from verifier.network.convert import to_message
-from verifier.network.identity import Identity
-from verifier.network.proto import cosmos_pb2, hub_pb2, task_pb2
+from verifier.network.identity import Participant
+from verifier.network.proto import bank_pb2, cosmos_pb2, hub_pb2, task_pb2
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.framing import hash_fields, repeated, u32, u64
-from verifier.protocol.messages import ResultReceipt, VerifyCommit
-from verifier.protocol.records import U64, Address, Hash
+from verifier.protocol.messages import ReportReason, ResultReceipt, VerifyCommit
+from verifier.protocol.records import U64, Address, Hash, Named
 from verifier.protocol.signatures import SigningKey, keccak256
 from verifier.protocol.signed import Signed
 
 PUBLIC_KEY_TYPE = "/cosmos.evm.crypto.v1.ethsecp256k1.PubKey"
 SIGN_MODE_DIRECT = 1
+CLAIM_TASK_FEE = 2  # the only class of earnings that accrues
+
+
+class Revocation(Named):
+    COMPROMISED = 1
+    OPERATOR_SHUTDOWN = 2
 
 
 class SupportConfirmation(Signed):
@@ -51,28 +57,24 @@ def reveal_message(receipt: ResultReceipt, submitter: str) -> Message:
     return task_pb2.MsgSubmitVerifyResult(receipt=wrapped, submitter_address=submitter)
 
 
-def report_message(task_id: bytes, verify_round: int, bitmap: bytes, submitter: str) -> Message:
+def report_message(
+    task_id: bytes, verify_round: int, bitmap: bytes, submitter: str, *, invalid: bool = False
+) -> Message:
+    """For the commit phase, whose evidence kind is 0. The chain takes no report after it."""
     return task_pb2.MsgReportDataUnavailable(
         task_id=task_id,
         verify_round=verify_round,
         unavailable_task_builder_bitmap=bitmap,
         submitter_address=submitter,
+        reason=ReportReason.WORKER_EVIDENCE_INVALID if invalid else ReportReason.BUILDER_UNAVAILABLE,
     )
 
 
-def support_message(identity: Identity, epoch: int, models: Iterable[bytes], expiry_height: int) -> Message:
-    confirmation = SupportConfirmation(
-        chain_id=identity.chain_id,
-        epoch_index=epoch,
-        operator_address=identity.operator,
-        supported_models=tuple(sorted(set(models))),
-        service_authorization_nonce=identity.nonce,
-        expiry_height=expiry_height,
-    ).signed_with(identity.key)
+def support_message(confirmation: SupportConfirmation, submitter: str) -> Message:
     return hub_pb2.MsgBatchConfirmModelSupport(
-        epoch_index=epoch,
+        epoch_index=confirmation.epoch_index,
         confirmations=[to_message(confirmation, hub_pb2.ModelSupportConfirmationV1)],
-        submitter_address=identity.key.address,
+        submitter_address=submitter,
     )
 
 
@@ -97,6 +99,55 @@ def declare_message(operator: str, model_id: bytes, *, inference: bool = False) 
         inference_capability=inference,
         verification_capability=True,
     )
+
+
+def unbond_message(operator: str, amount: int) -> Message:
+    return hub_pb2.MsgBeginServiceUnstake(amount=_amount(amount), operator_address=operator)
+
+
+def withdraw_message(operator: str) -> Message:
+    """Every entry that has matured."""
+    message = hub_pb2.MsgWithdrawServiceUnbonded(operator_address=operator)
+    message.locator.batch.SetInParent()
+    return message
+
+
+def rotate_message(operator: str, new_public_key: bytes, proof: bytes, nonce: int) -> Message:
+    return hub_pb2.MsgRotateServiceKey(
+        participant_type=Participant.CORTEX,
+        new_service_pubkey=new_public_key,
+        expected_current_service_authorization_nonce=nonce,
+        new_service_key_proof=proof,
+        operator_address=operator,
+    )
+
+
+def revoke_message(operator: str, nonce: int, reason: Revocation) -> Message:
+    return hub_pb2.MsgRevokeServiceKey(
+        participant_type=Participant.CORTEX,
+        expected_current_service_authorization_nonce=nonce,
+        reason_code=reason,
+        operator_address=operator,
+    )
+
+
+def claim_message(operator: str) -> Message:
+    return hub_pb2.MsgClaimEarnings(claim_class=CLAIM_TASK_FEE, signer_address=operator)
+
+
+def challenge_message(task_id: bytes, most: int, opener: str) -> Message:
+    return task_pb2.MsgOpenChallengeRound(
+        task_id=task_id, max_total_debit=_amount(most), opener_address=opener
+    )
+
+
+def payment_message(sender: str, recipient: str, amount: int, denom: str) -> Message:
+    coin = cosmos_pb2.Coin(denom=denom, amount=str(amount))
+    return bank_pb2.MsgSend(from_address=sender, to_address=recipient, amount=[coin])
+
+
+def _amount(units: int) -> hub_pb2.Amount:
+    return hub_pb2.Amount(atomic_units=str(units))
 
 
 def pack(message: Message) -> cosmos_pb2.Any:

@@ -1,13 +1,21 @@
 """The chain's state as its REST gateway spells it, under the chain's own field names.
 
-Hashes are hex, other bytes are base64, and 64-bit integers are strings. Unknown keys are ignored.
+Hashes are 0x and hex, other bytes are base64, and 64-bit integers are strings. Unknown keys are ignored.
 An enum is its name without the prefix, such as "REVEALING", so that a new value breaks nothing.
 """
 
 from base64 import b64decode
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, AliasChoices, AliasPath, AwareDatetime, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    AwareDatetime,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+)
 
 from verifier.protocol.profile import Profile
 from verifier.protocol.records import U32, U64, Address, Hash, Items, Record
@@ -23,13 +31,18 @@ def _from_base64(value: object) -> object:
     return b64decode(value, validate=True) if isinstance(value, str) else value
 
 
+def _from_hex_or_base64(value: object) -> object:
+    """The SDK's own routes may not follow TrueOpen's spelling of a hash."""
+    return value if str(value).startswith("0x") else _from_base64(value)
+
+
 def _atomic_units(value: object) -> object:
     return (value.get("atomic_units") or 0) if isinstance(value, dict) else value
 
 
-def at(*path: str) -> Any:
+def at(*path: str, default: Any = ...) -> Any:
     """A field that lies deeper in the JSON."""
-    return Field(validation_alias=AliasPath(*path))
+    return Field(default, validation_alias=AliasPath(*path))
 
 
 Name = Annotated[str, Field(pattern=r"^[A-Z0-9_]{0,100}$")]
@@ -43,12 +56,18 @@ TaskVerdict = Annotated[Name, _without("TASK_VERDICT_")]
 FailureClass = Annotated[Name, _without("TASK_FAILURE_CLASS_")]
 KeyStatus = Annotated[Name, _without("SERVICE_KEY_STATUS_")]
 ModelStatus = Annotated[Name, _without("MODEL_PROFILE_STATUS_")]
+BASIS_POINTS = 10_000
+ALREADY_IN_MEMPOOL = 19
+_NO_KIND = ("", "NONE", "UNSPECIFIED")
 
 
 class Block(Record):
-    chain_id: Text
-    height: U64
-    time: AwareDatetime
+    model_config = ConfigDict(validate_by_name=True)
+
+    chain_id: Text = at("block", "header", "chain_id")
+    height: U64 = at("block", "header", "height")
+    time: AwareDatetime = at("block", "header", "time")
+    hash: Annotated[Base64, Field(min_length=32, max_length=32)] = at("block_id", "hash")
 
 
 class TaskCore(Record):
@@ -63,16 +82,21 @@ class TaskCore(Record):
     order_value: Amount = 0
     task_phase: Phase
     verification_status: VerificationStatus
+    settlement_status: Annotated[Name, _without("SETTLEMENT_STATUS_")] = ""
     finality_status: Finality = ""
     effective_verify_round: U32 = 0
     task_finality_height: U64 | None = None
     evidence_retention_blocks_snapshot: U64 = 0
+    objective_forgery_slash_bps_snapshot: U32 = 0
     accepted_payload_mode: Annotated[Name, _without("PAYLOAD_MODE_V1_")] = ""
 
 
 class WorkerAssignment(Record):
     candidate_pool_snapshot_id: Hash | None = None
     winner_worker: Text | None = None
+    dispatch_ticket_hash: Hash | None = None
+    record_height: U64 = 0
+    min_stake_snapshot: Amount = 0
     profile_execution_snapshot_hash: Hash | None = None
     evidence_schema_hash: Hash | None = None
     generation_params_digest: Hash | None = None
@@ -99,9 +123,13 @@ class VerifierAssignment(Record):
 
 
 class RoundSummary(Record):
+    """It appears when the reveal phase begins, so its presence does not mean that a round has closed."""
+
     max_closed_round: U32 = 0
     open_round_count: U32 = 0
     challenge_close_height: U64 | None = None
+    verifier_value_evidence_close_height: U64 | None = None
+    rounds_closed_height: U64 | None = None
 
 
 class ActiveTask(Record):
@@ -130,6 +158,13 @@ class Task(Record):
             return None
         rounds = {1: self.active.round1_verifier_assignment, 2: self.active.round2_verifier_assignment}
         return rounds.get(verify_round)
+
+    @property
+    def settled_height(self) -> int | None:
+        """None until pay and faults have been applied, and the liabilities released."""
+        if self.terminal:
+            return self.terminal.task_finality_height or 0
+        return (self.active.core.task_finality_height or None) if self.active else None
 
 
 class TaskStage(Record):
@@ -216,6 +251,7 @@ class VerificationRound(Record):
     closed_height: U64 | None = None
     verdict: TaskVerdict | None = None
     failure_class: FailureClass | None = None
+    round_outcome: Annotated[Name, _without("ROUND_OUTCOME_V1_")] | None = None  # of round 2
     generated_token_count: U64 = 0
     infer_receipt_ref: Hash | None = None
     result_receipt_refs_hash: Hash | None = None
@@ -232,6 +268,45 @@ class Report(Record):
     report_digest: Hash | None = None
 
 
+class ValueEvidence(Record):
+    """A contradiction that was proved at one position. It is a jailing at settlement."""
+
+    position: U64 = 0
+    accepted_height: U64
+
+
+class Budget(Record):
+    price_bid: Amount  # for a million generated tokens
+    verify_ratio_bps_snapshot: U32
+
+    def slot(self, generated_tokens: int, verifiers: int) -> int:
+        """What one Verifier's result is worth."""
+        gross = generated_tokens * self.price_bid // 1_000_000
+        return gross * self.verify_ratio_bps_snapshot // BASIS_POINTS // verifiers
+
+
+class Payout(Record):
+    operator_address: Text
+    net: Amount
+
+
+class Settlement(Record):
+    verdict: TaskVerdict = at("settlement", "verdict")
+    settlement_height: U64 = at("settlement", "settlement_height")
+    verifier_slot_gross: Amount = at("plan", "verifier_slot_gross", default=0)
+    verifier_payouts: Items[Payout] = at("plan", "verifier_payouts", default=())
+
+    def paid(self, operator: str) -> int:
+        """For round 1. The challenger pays round 2, straight to the operator's account."""
+        return sum(payout.net for payout in self.verifier_payouts if payout.operator_address == operator)
+
+
+class PendingRotation(Record):
+    new_service_pubkey: Base64
+    next_service_authorization_nonce: U64
+    effective_height: U64
+
+
 class ServiceKey(Record):
     operator_address: Text
     service_address: Text
@@ -240,10 +315,24 @@ class ServiceKey(Record):
     status: KeyStatus = Field(
         validation_alias=AliasChoices("cortex_service_key_status", "builder_service_key_status")
     )
+    current_descriptor_version: U64 = 0
+    pending_rotation: PendingRotation | None = None
+    previous_service_pubkey: Base64 = b""
+    previous_service_authorization_nonce: U64 = 0
+    previous_retired_height: U64 | None = None
+    revoked_height: U64 | None = None
 
     @property
     def is_active(self) -> bool:
         return self.status == "ACTIVE"
+
+    def public_key_for(self, nonce: int) -> bytes | None:
+        """The current or the previous key. A revocation voids both."""
+        keys = {
+            self.previous_service_authorization_nonce: self.previous_service_pubkey,
+            self.service_authorization_nonce: self.service_pubkey,
+        }
+        return keys.get(nonce) if nonce and self.is_active else None
 
 
 class Endpoint(Record):
@@ -274,16 +363,31 @@ class ProfileState(Profile):
 
 
 class Model(Record):
+    model_id: Hash
     provider: Text
     repo_id: Text
     status: ModelStatus
+    support_min_stake: Amount = 0
 
 
 class ModelSupport(Record):
     declared_support: bool
     support_active: bool
     support_fresh_until_epoch: U64
+    activation_kind: Name = ""
     suspend_reason: Text = ""
+
+    def epochs_left(self, epoch: int) -> int:
+        """How long it stays fresh. It has lapsed at 0."""
+        return max(0, self.support_fresh_until_epoch - epoch) if self.declared_support else 0
+
+    def is_fresh(self, epoch: int) -> bool:
+        return self.epochs_left(epoch) > 0
+
+    @property
+    def is_renewable(self) -> bool:
+        """Whether a confirmation extends it: from the first clean duty on, and in jail too."""
+        return self.declared_support and self.activation_kind.rpartition("_")[2] not in _NO_KIND
 
 
 class ModelCapability(Record):
@@ -295,8 +399,32 @@ class Bond(Record):
     active_bond: Amount
     effective_active_bond: Amount
     reserved_liability: Amount
+    pending_unbonding_total: Amount = 0
+    effective_bond_epoch: U64 = 0
     status: Annotated[Name, _without("SERVICE_BOND_STATUS_")]
     jail_count: U32
+    normal_action_count_since_jail: U32 = 0
+
+    def in_effect(self, epoch: int) -> int:
+        return self.active_bond if epoch >= self.effective_bond_epoch else self.effective_active_bond
+
+    def pending(self, epoch: int) -> int:
+        """Paid in, and in effect from `effective_bond_epoch`."""
+        return max(0, self.active_bond - self.in_effect(epoch))
+
+    def free(self, epoch: int) -> int:
+        return max(0, self.in_effect(epoch) - self.reserved_liability)
+
+
+class Unbonding(Record):
+    unbonding_id: Hash
+    amount: Amount
+    slash_applied_amount: Amount = 0
+    mature_height: U64
+
+    @property
+    def remaining(self) -> int:
+        return max(0, self.amount - self.slash_applied_amount)
 
 
 class CortexNode(Record):
@@ -313,20 +441,66 @@ class HubParams(Record):
     epoch_length_blocks: Annotated[U64, Field(gt=0)] = at("epoch", "epoch_length_blocks")
     support_window_epochs: U64 = at("support", "support_window_epochs")
     tombstone_jail_count_threshold: U32 = at("service", "tombstone_jail_count_threshold")
+    jail_clear_normal_action_count: U32 = at("service", "jail_clear_normal_action_count")
     service_bond_min_initial: Amount = at("service", "service_bond_min_initial")
+    service_unbonding_period_blocks: U64 = at("service", "service_unbonding_period_blocks")
     min_task_liability: Amount = at("service", "min_task_liability")
-    business_denom: Text = at("phase0", "business_denom")
-    min_fee_per_gas_numerator: U64 = at("phase0", "min_fee_per_gas_numerator")
-    min_fee_per_gas_denominator: Annotated[U64, Field(gt=0)] = at("phase0", "min_fee_per_gas_denominator")
+    task_liability_order_coverage_bps: U32 = at("service", "task_liability_order_coverage_bps")
+    objective_forgery_slash_bps: U32 = at("service", "objective_forgery_slash_bps")
+    business_denom: Annotated[str, Field(pattern=r"^[a-zA-Z][\w/:.-]{2,127}$")] = at(
+        "phase0", "business_denom"
+    )
+
+    def epoch_of(self, height: int) -> int:
+        return height // self.epoch_length_blocks
+
+    def start_of(self, epoch: int) -> int:
+        return epoch * self.epoch_length_blocks
+
+    def liability(self, order_value: int, bond: int) -> int:
+        """What one duty reserves until it settles, of a `bond` in effect."""
+        return max(
+            self.min_task_liability,
+            -(-order_value * self.task_liability_order_coverage_bps // BASIS_POINTS),
+            bond * self.objective_forgery_slash_bps // BASIS_POINTS,
+        )
 
 
 class TaskParams(Record):
     commit_window_blocks: U64 = at("deadlines", "commit_window_blocks")
     reveal_window_blocks: U64 = at("deadlines", "reveal_window_blocks")
+    collection_window_blocks: U64 = at("deadlines", "collection_window_blocks")
+    settle_margin_blocks: U64 = at("deadlines", "settle_margin_blocks")
     self_rescue_margin_blocks: U64 = at("deadlines", "self_rescue_margin_blocks")
+    selected_verifier_count: Annotated[U32, Field(gt=0)] = at("weights", "selected_verifier_count")
+    challenge_open_bond: Amount = at("challenge", "challenge_open_bond")
+    challenge_verifier_count: U32 = at("challenge", "challenge_verifier_count")
     challenge_commit_window_blocks: U64 = at("challenge", "commit_window_blocks")
     challenge_reveal_window_blocks: U64 = at("challenge", "reveal_window_blocks")
     max_evidence_retention_blocks: U64 = at("evidence", "max_evidence_retention_blocks")
+    verifier_value_evidence_window_blocks: U64 = at("evidence", "verifier_value_evidence_window_blocks")
+
+
+class Layout(Record):
+    schema_version: U32 = at("params", "schema_version", default=0)
+    dispatch: object = at("params", "dispatch", default=None)
+    params_hash: Text | None = at("meta", "params_hash", default=None)
+
+
+class Coin(Record):
+    denom: Text = ""
+    amount: Amount
+
+
+class _Message(Record):
+    task_id: Annotated[Hash, BeforeValidator(_from_hex_or_base64)] | None = at(
+        "receipt", "task_id", default=None
+    )
+
+
+class Transaction(Record):
+    messages: Items[_Message] = at("body", "messages", default=())
+    fee: Items[Coin] = at("auth_info", "fee", "amount", default=())
 
 
 class Account(Record):
@@ -341,3 +515,11 @@ class TransactionResult(Record):
     code: U32 = 0
     codespace: Text = ""
     raw_log: str = ""
+
+    def is_sdk(self, code: int) -> bool:
+        """Each module numbers its own errors."""
+        return (self.codespace, self.code) == ("sdk", code)
+
+    @property
+    def is_accepted(self) -> bool:
+        return not self.code or self.is_sdk(ALREADY_IN_MEMPOOL)

@@ -1,0 +1,117 @@
+"""One REST endpoint of the chain. Whatever goes wrong with it is Unavailable, and names no secret."""
+
+import asyncio
+import re
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError, create_model
+
+from verifier.errors import BadInput, Unavailable
+from verifier.network.chain.views import at
+from verifier.network.errors import Malformed, quote
+from verifier.network.http import describe, read_body
+from verifier.protocol.records import Record, explain, json_value
+
+BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"
+MAX_ANSWER_BYTES = 8 << 20
+MAX_BLOCK_BYTES = 64 << 20  # a block comes with all its transactions, twice
+UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION = 2, 3, 5, 9  # gRPC codes
+HEIGHT_HEADERS = "x-cosmos-block-height", "grpc-metadata-x-cosmos-block-height"
+
+T = TypeVar("T")
+
+
+class _Status(Record):
+    code: int
+    message: str = ""
+
+
+@cache
+def _holder(kind: Any, keys: tuple[str, ...]) -> type[BaseModel]:
+    return create_model("Answer", __base__=Record, value=(kind, at(*keys)))
+
+
+def parse(data: bytes, kind: type[T], *keys: str) -> T:
+    """The value under `keys` of a JSON document, or the whole of it."""
+    model: Any = kind
+    if keys:
+        model = _holder(model, keys)
+    try:
+        parsed = model.model_validate(json_value(data), extra="ignore")
+    except ValidationError as error:
+        raise Malformed(f"the answer is malformed: {quote(explain(error))}") from None
+    value: T = parsed.value if keys else parsed
+    return value
+
+
+def check_endpoint(text: str) -> httpx.URL:
+    """The message never repeats the text, which may hold a password."""
+    try:
+        url = httpx.URL(text)
+    except (httpx.InvalidURL, UnicodeError):
+        url = httpx.URL()
+    if "@" in text and not url.userinfo:
+        raise BadInput("in a chain endpoint's password, write / as %2F, ? as %3F and # as %23")
+    if url.scheme not in ("http", "https") or not url.raw_host or not 0 <= (url.port or 0) <= 65535:
+        raise BadInput("a chain endpoint must be an http:// or https:// URL of the REST gateway")
+    return url
+
+
+@dataclass(frozen=True)
+class Answer:
+    code: int  # gRPC's; 0 is success
+    message: str
+    body: bytes
+    height: int | None  # of the state that was read, where the endpoint says
+
+
+class Endpoint:
+    def __init__(self, text: str, client: httpx.AsyncClient, timeout: float) -> None:
+        url = check_endpoint(text)
+        self.name = url.netloc.decode()  # without the path or password, where providers put access keys
+        self._url = url.copy_with(username=None, password=None, userinfo=b"")
+        self._client = client
+        self._timeout = timeout
+        token = b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else ""
+        self._headers = {"Authorization": f"Basic {token}"} if token else {}
+        secrets = token, url.password or url.username, url.path.strip("/"), url.query.decode()
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+
+    async def request(
+        self, path: str, params: Mapping[str, str] | None = None, post: object = None
+    ) -> Answer:
+        limit = MAX_BLOCK_BYTES if path.startswith(BLOCKS) else MAX_ANSWER_BYTES
+        try:
+            url = self._url.copy_with(path=self._url.path.rstrip("/") + path).copy_merge_params(params or {})
+            stream = self._client.stream(
+                "POST" if post else "GET", url, json=post, headers=self._headers, timeout=self._timeout
+            )
+            async with asyncio.timeout(self._timeout), stream as response:
+                body = await read_body(response, limit)
+        except Exception as error:  # the layers below have many types, and none may end the failover
+            raise Unavailable(describe(error, self._hide)) from None
+        stated = next(filter(None, map(response.headers.get, HEIGHT_HEADERS)), "")
+        height = int(stated) or None if stated.isdecimal() and len(stated) < 20 else None
+        if response.status_code == httpx.codes.OK:
+            return Answer(0, "", body, height)
+        if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            raise Unavailable(f"HTTP status {response.status_code}: check its password or access key")
+        try:
+            status = parse(body, _Status)
+        except Malformed:
+            # A proxy's own 404 must not be read as a row that the chain lacks.
+            raise Unavailable(f"HTTP status {response.status_code}") from None
+        # A gateway that queries through ABCI keeps the real code only in the text.
+        code = FAILED_PRECONDITION if "code = FailedPrecondition" in status.message else status.code
+        return Answer(code or UNKNOWN, quote(self._hide(status.message)), b"", height)
+
+    def _hide(self, text: str) -> str:
+        """Servers and libraries like to repeat the request in their errors."""
+        for secret in self._secrets:
+            text = re.sub(rf"(?<![a-zA-Z0-9]){re.escape(secret)}(?![a-zA-Z0-9])", "***", text)
+        return text
