@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, note
-from verifier.cli.keys import present
+from verifier.cli.facts import present
 
 
 def bench_node(

@@ -3,7 +3,7 @@
 import typer
 
 from verifier.cli.common import ConfigFile, Device, Json, emit, show_table
-from verifier.cli.keys import unlock
+from verifier.cli.passwords import unlock
 from verifier.errors import BadInput
 
 

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from verifier.cli.common import ConfigFile, Json, note
-from verifier.cli.keys import PasswordFile, ask_password, present
+from verifier.cli.facts import present
+from verifier.cli.passwords import PasswordFile, ask_password
 from verifier.errors import BadInput
 
 app = typer.Typer(help="Move a stopped node's state to another folder or machine.", no_args_is_help=True)

@@ -1,12 +1,13 @@
 """`verifier keys`: make, import and inspect keys. No secret is ever an argument, or printed."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from verifier.cli.common import Json, emit, note, show_table
+from verifier.cli.common import Json, note
+from verifier.cli.facts import present
+from verifier.cli.passwords import PasswordFile, ask_password, ask_secret, unlock
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:
@@ -15,43 +16,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Make, import and inspect keys.", no_args_is_help=True)
 
 KeyFile = Annotated[Path, typer.Argument(metavar="FILE", help="An encrypted keystore file.")]
-PasswordFile = Annotated[
-    Path | None,
-    typer.Option(help="Holds the password. Otherwise VERIFIER_KEY_PASSWORD, a prompt, or a line of stdin."),
-]
-
-
-def _ask_secret(label: str, *, twice: bool = False) -> str:
-    if sys.stdin.isatty():
-        return str(typer.prompt(label, hide_input=True, confirmation_prompt=twice, err=True))
-    try:
-        line = sys.stdin.buffer.readline(4096).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput("stdin is not UTF-8 text") from None
-    if not line:
-        raise BadInput(f"{label} is missing: there is no terminal to ask on, and stdin has ended")
-    return line.rstrip("\r\n")
-
-
-def ask_password(path: Path, password_file: Path | None, *, twice: bool = False) -> str:
-    from verifier.network.keystore import stored_password
-
-    stored = stored_password(password_file)
-    return _ask_secret(f"The password for {path}", twice=twice) if stored is None else stored
-
-
-def unlock(path: Path, password_file: Path | None) -> "SigningKey":
-    from verifier.network.keystore import load_key, read_keystore
-
-    read_keystore(path)  # so that a wrong path is refused before a password is typed
-    return load_key(path, ask_password(path, password_file))
-
-
-def present(facts: dict[str, object], as_json: bool) -> None:
-    if as_json:
-        emit(facts)
-    else:
-        show_table(*((name.replace("_", " "), value) for name, value in facts.items()), header=False)
 
 
 def _show(path: Path, key: "SigningKey", as_json: bool) -> None:
@@ -91,7 +55,7 @@ def import_key(
         password = ask_password(source, password_file)
         key = load_key(source, password)
     else:
-        key = parse_secret(_ask_secret("The private key") if text is None else text)
+        key = parse_secret(ask_secret("The private key") if text is None else text)
         password = ask_password(path, password_file, twice=True)
     save_key(path, key, password)
     _show(path, key, as_json)

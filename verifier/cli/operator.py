@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from verifier.cli.common import Json, note
-from verifier.cli.keys import PasswordFile, present, unlock
+from verifier.cli.facts import present
+from verifier.cli.passwords import PasswordFile, unlock
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:

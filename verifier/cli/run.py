@@ -8,7 +8,7 @@ import typer
 from verifier.cli.common import ConfigFile, Device, Json, emit, note
 from verifier.cli.engines import Engine, RayAddress, Replicas
 from verifier.cli.inspect import StateDir
-from verifier.cli.keys import unlock
+from verifier.cli.passwords import unlock
 
 if TYPE_CHECKING:
     from verifier.node.settings import Settings
