@@ -16,11 +16,14 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
+from verifier.engine.sizes import parse_size
 from verifier.errors import BadInput
 from verifier.files import read_bounded
 from verifier.protocol.records import Address, Hash, explain
 
 DEFAULT_CONFIG = Path("verifier.toml")
+# The TOML parser's time and memory grow with the square of the dots in a key, and with dots times lines.
+MAX_BYTES, MAX_LINES, MAX_DOTS = 1 << 20, 5_000, 2_000
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
@@ -34,8 +37,18 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
+def _size(value: object) -> object:
+    try:
+        return parse_size(value) if isinstance(value, str) else value
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+
+
 LocalPath = Annotated[Path, AfterValidator(_beside_the_file)]
 Lower = BeforeValidator(_lower)
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[Count, Field(ge=1)]
+Url = Annotated[str, Field(pattern=r"^(?i)https?://")]
 
 
 class Section(BaseModel, frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True):
@@ -44,15 +57,15 @@ class Section(BaseModel, frozen=True, extra="forbid", validate_default=True, hid
 
 class KeySettings(Section):
     keystore: LocalPath = Path("service-key.json")
+    next_keystore: LocalPath = Path("next-service-key.json")  # for a rotation; it has the same password
     password_file: LocalPath | None = None
 
 
 class ChainSettings(Section):
     id: str
-    endpoints: Annotated[list[Annotated[str, Field(pattern=r"^https?://")]], Field(min_length=1)]
-    gas_price: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = (
-        None  # by default the chain's least
-    )
+    endpoints: Annotated[list[Url], Field(min_length=1)]
+    ca_file: LocalPath | None = None  # trusted beside the public authorities
+    gas_price: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # else the endpoint's least
 
 
 class BuilderSettings(Section):
@@ -68,29 +81,36 @@ class BusSettings(Section):
 
 
 class DutySettings(Section):
-    max_at_risk: Annotated[int, Field(ge=0)] = 2  # raised hands + open duties + jail count
+    max_at_risk: Count = 2  # jailings, and everything that could still become one
+    max_at_risk_at_first: Count = 1  # until a duty has been revealed on this chain
     raise_for_round_two: bool = False
-    min_free_disk_bytes: Annotated[int, Field(ge=0)] = 1 << 30
+    min_free_disk_bytes: Count = 1 << 30
+    keep_days: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 90  # of a closed duty's rows
 
 
 class EngineSettings(Section):
-    kind: Annotated[Literal["local", "supervised", "ray"], Lower] = (
-        "supervised"  # a node supervises a local one too
-    )
+    kind: Annotated[Literal["local", "supervised", "ray", "vllm"], Lower] = "supervised"
     device: Annotated[str | None, Lower] = None
-    batch_tokens: int | None = None
-    prefix_cache_bytes: int | None = None
+    weight_memory: Annotated[Count, BeforeValidator(_size)] | None = None  # by default what fits
+    fp8_scales: Annotated[Literal["stored", "power-of-two"], Lower] = "stored"
+    batch_tokens: Positive | None = None
+    prefix_cache_bytes: Count | None = None
     ray_address: str | None = None
-    replicas: Annotated[int, Field(ge=1)] | None = None
+    replicas: Positive | None = None
+    url: Url | None = None  # of the vLLM server
 
 
 class ServedProfile(Section):
     """The chain gives the Profile itself. These say which one, and where its files are."""
 
     model_id: Annotated[Hash, Lower]
-    version: Annotated[int, Field(ge=1)] = 1
+    version: Annotated[int, Field(ge=1, lt=2**32)] = 1
     manifest: LocalPath | None = None  # a manifest, or a Profile folder; by default it is downloaded
     model_dir: LocalPath | None = None  # by default the model is downloaded
+
+    @property
+    def key(self) -> tuple[bytes, int]:
+        return self.model_id, self.version
 
 
 class MetricsSettings(Section):
@@ -116,11 +136,11 @@ class _Variables(BaseSettings, Settings):
     model_config = SettingsConfigDict(env_prefix="VERIFIER_", env_nested_delimiter="__", defer_build=True)
 
 
-def _merged(*layers: Any) -> Any:
+def merged(*layers: Any) -> Any:
     """Later layers win, table by table. Keys are read in any letter case, and None sets nothing."""
     *_, last = layers
     if isinstance(last, list):
-        return [_merged(item) for item in last]
+        return [merged(item) for item in last]
     if not isinstance(last, dict):
         return last
     values: dict[str, list[Any]] = {}
@@ -128,24 +148,44 @@ def _merged(*layers: Any) -> Any:
         for key, value in layer.items() if isinstance(layer, dict) else ():
             if value is not None:
                 values.setdefault(key.lower(), []).append(value)
-    return {key: _merged(*stack) for key, stack in values.items()}
+    return {key: merged(*stack) for key, stack in values.items()}
+
+
+def read_toml(file: Path) -> bytes:
+    """Empty if there is no such file."""
+    data = read_bounded(file, MAX_BYTES) if file.exists() else b""
+    for name, count, limit in ("lines", data.count(b"\n"), MAX_LINES), ("dots", data.count(b"."), MAX_DOTS):
+        if count > limit:
+            raise BadInput(f"{file} has {count:,} {name}; the limit is {limit:,}")
+    return data
+
+
+def read_variables() -> dict[str, Any]:
+    try:
+        return EnvSettingsSource(_Variables)()
+    except (SettingsError, RecursionError) as error:
+        raise BadInput(f"a VERIFIER_ variable cannot be read: {error}") from None
+
+
+def validate(file: Path, values: dict[str, Any]) -> Settings:
+    """Relative paths count from the file's folder."""
+    return Settings.model_validate(values, context={"base": file.absolute().parent})
 
 
 def load_settings(path: Path | None = None, **flags: Any) -> Settings:
-    """Relative paths count from the file's folder. With no file, the variables must say everything."""
-    file = path or DEFAULT_CONFIG
+    """With no file, the variables must say everything."""
+    file, variables = path or DEFAULT_CONFIG, read_variables()
+    if not file.exists() and (path or not variables):
+        raise BadInput(f"there is no settings file at {file}; name one with --config")
     try:
-        variables = EnvSettingsSource(_Variables)()
-        if not file.exists() and (path or not variables):
-            raise BadInput(f"there is no settings file at {file}; name one with --config")
-        text = read_bounded(file, 1 << 20).decode("utf-8-sig") if file.exists() else ""
-        merged = _merged(tomllib.loads(text), variables, flags)
-        return Settings.model_validate(merged, context={"base": file.absolute().parent})
+        values = merged(tomllib.loads(read_toml(file).decode("utf-8-sig")), variables, flags)
     except UnicodeDecodeError:
         raise BadInput(f"{file} is not UTF-8 text") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{file} is not valid TOML: {error}") from None
-    except SettingsError as error:
-        raise BadInput(f"a VERIFIER_ variable cannot be read: {error}") from None
+    except ValueError:  # Python's own limit on an integer's digits
+        raise BadInput(f"{file} holds a number with too many digits") from None
+    try:
+        return validate(file, values)
     except ValidationError as error:
         raise BadInput(f"the settings in {file} are not valid: {explain(error)}") from None
