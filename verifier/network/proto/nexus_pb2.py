@@ -22,60 +22,65 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from verifier.network.proto import dispatch_pb2 as verifier_dot_network_dot_proto_dot_dispatch__pb2
 from verifier.network.proto import task_pb2 as verifier_dot_network_dot_proto_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"verifier/network/proto/nexus.proto\x12\x08nexus.v1\x1a!verifier/network/proto/task.proto\"\xfb\x01\n\x13TaskDataObjectRefV1\x12\x11\n\ttask_hash\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x13\n\x0bobject_kind\x18\x04 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x05 \x01(\t\x12\x1e\n\x16\x65vidence_producer_kind\x18\x06 \x01(\r\x12\x14\n\x0cverify_round\x18\x07 \x01(\r\x12\x1e\n\x11producer_operator\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x15\n\revidence_kind\x18\t \x01(\rB\x14\n\x12_producer_operator\"j\n\x0bOutputFinV1\x12\x11\n\tfinal_seq\x18\x01 \x01(\x04\x12\x17\n\x0foutput_mmr_root\x18\x02 \x01(\x0c\x12\x15\n\rfinish_reason\x18\x03 \x01(\r\x12\x18\n\x10worker_signature\x18\x04 \x01(\x0c\"\xeb\x01\n\x18TaskDataObjectMetadataV1\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12\x11\n\treadiness\x18\x04 \x01(\r\x12\x15\n\rchunk_lengths\x18\x05 \x03(\r\x12\x19\n\x11output_leaf_count\x18\x06 \x01(\x04\x12\'\n\x03\x66in\x18\x07 \x01(\x0b\x32\x15.nexus.v1.OutputFinV1H\x00\x88\x01\x01\x42\x06\n\x04_fin\"\xaf\x01\n\x17\x45videnceBundleSummaryV1\x12\x1e\n\x16\x65vidence_manifest_hash\x18\x01 \x01(\t\x12\x1c\n\x14\x65vidence_schema_hash\x18\x02 \x01(\t\x12\x16\n\x0e\x61rtifact_count\x18\x03 \x01(\r\x12!\n\x19\x61rtifact_total_size_bytes\x18\x04 \x01(\x04\x12\x1b\n\x13manifest_size_bytes\x18\x05 \x01(\x04\"-\n\x0b\x42yteRangeV1\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\"\xa5\x02\n\x15TaskDataRequestAuthV1\x12\x16\n\x0eschema_version\x18\x01 \x01(\r\x12\x10\n\x08\x63hain_id\x18\x02 \x01(\t\x12 \n\x18\x62uilder_operator_address\x18\x03 \x01(\t\x12\x12\n\nrpc_method\x18\x04 \x01(\t\x12\x13\n\x0b\x62ody_digest\x18\x05 \x01(\t\x12\x16\n\x0erequester_kind\x18\x06 \x01(\r\x12\x19\n\x11requester_address\x18\x07 \x01(\t\x12#\n\x1bservice_authorization_nonce\x18\x08 \x01(\x04\x12\x15\n\rrequest_nonce\x18\t \x01(\x0c\x12\x15\n\rexpiry_height\x18\n \x01(\x04\x12\x11\n\tsignature\x18\x0b \x01(\x0c\"\xb4\x02\n\x1c\x42uilderStorageConfirmationV1\x12\x16\n\x0eschema_version\x18\x01 \x01(\r\x12\x10\n\x08\x63hain_id\x18\x02 \x01(\t\x12 \n\x18\x62uilder_operator_address\x18\x03 \x01(\t\x12#\n\x1bservice_authorization_nonce\x18\x04 \x01(\x04\x12\x31\n\nobject_ref\x18\x05 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12!\n\x19\x61rtifact_total_size_bytes\x18\x07 \x01(\x04\x12\x1e\n\x16retention_until_height\x18\x08 \x01(\x04\x12\x19\n\x11service_signature\x18\t \x01(\x0c\"\x86\x01\n\x1aGetTaskDataMetadataRequest\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x35\n\x0crequest_auth\x18\x02 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1\"\xdc\x01\n\x1bGetTaskDataMetadataResponse\x12\x34\n\x08metadata\x18\x01 \x01(\x0b\x32\".nexus.v1.TaskDataObjectMetadataV1\x12:\n\x0f\x65vidence_bundle\x18\x02 \x01(\x0b\x32!.nexus.v1.EvidenceBundleSummaryV1\x12.\n\rinfer_receipt\x18\x03 \x01(\x0b\x32\x17.task.v1.InferReceiptV3\x12\x1b\n\x13retain_until_height\x18\x04 \x01(\x04\"\xb5\x01\n\x14\x46\x65tchTaskDataRequest\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12)\n\x05range\x18\x02 \x01(\x0b\x32\x15.nexus.v1.ByteRangeV1H\x00\x88\x01\x01\x12\x35\n\x0crequest_auth\x18\x03 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1B\x08\n\x06_range\"\xdf\x02\n\x15\x46\x65tchTaskDataResponse\x12\x38\n\x06header\x18\x01 \x01(\x0b\x32&.nexus.v1.FetchTaskDataResponse.HeaderH\x00\x12\x36\n\x05\x63hunk\x18\x02 \x01(\x0b\x32%.nexus.v1.FetchTaskDataResponse.ChunkH\x00\x1a\x96\x01\n\x06Header\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x18\n\x10total_size_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12+\n\x0cserved_range\x18\x04 \x01(\x0b\x32\x15.nexus.v1.ByteRangeV1\x1a\x32\n\x05\x43hunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65of\x18\x03 \x01(\x08\x42\x07\n\x05\x66rame\"\x98\x02\n\x1dUploadTaskResultObjectRequest\x12@\n\x06header\x18\x01 \x01(\x0b\x32..nexus.v1.UploadTaskResultObjectRequest.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1a\x9a\x01\n\x06Header\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12\x35\n\x0crequest_auth\x18\x04 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1B\x07\n\x05\x66rame\"|\n\x1eUploadTaskResultObjectResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x12\n\nidempotent\x18\x02 \x01(\x08\x12\x34\n\x08metadata\x18\x03 \x01(\x0b\x32\".nexus.v1.TaskDataObjectMetadataV1\"\xec\x01\n\x1f\x46inalizeVerifierEvidenceRequest\x12\x11\n\ttask_hash\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x14\n\x0cverify_round\x18\x04 \x01(\r\x12\x19\n\x11verifier_operator\x18\x05 \x01(\t\x12)\n\x07receipt\x18\x06 \x01(\x0b\x32\x18.task.v1.ResultReceiptV3\x12\x35\n\x0crequest_auth\x18\x07 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1\"\x96\x01\n FinalizeVerifierEvidenceResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x12\n\nidempotent\x18\x02 \x01(\x08\x12L\n\x1c\x65vidence_bundle_confirmation\x18\x03 \x01(\x0b\x32&.nexus.v1.BuilderStorageConfirmationV1\"D\n\x19SubmitVerifyCommitRequest\x12\'\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x17.task.v1.VerifyCommitV1\"\x82\x01\n\x1aSubmitVerifyCommitResponse\x12\x16\n\x0erelay_accepted\x18\x01 \x01(\x08\x12\x12\n\ncommit_key\x18\x02 \x01(\t\x12$\n\x1cverify_commit_signing_digest\x18\x03 \x01(\t\x12\x12\n\nidempotent\x18\x04 \x01(\x08\"F\n\x19SubmitVerifyResultRequest\x12)\n\x07receipt\x18\x01 \x01(\x0b\x32\x18.task.v1.ResultReceiptV3\"\x8c\x01\n\x1aSubmitVerifyResultResponse\x12\x16\n\x0erelay_accepted\x18\x01 \x01(\x08\x12%\n\x1dresult_receipt_signing_digest\x18\x02 \x01(\t\x12\x1b\n\x13result_payload_hash\x18\x03 \x01(\t\x12\x12\n\nidempotent\x18\x04 \x01(\x08\x32\xe8\x04\n\nIngressAPI\x12\x62\n\x13GetTaskDataMetadata\x12$.nexus.v1.GetTaskDataMetadataRequest\x1a%.nexus.v1.GetTaskDataMetadataResponse\x12R\n\rFetchTaskData\x12\x1e.nexus.v1.FetchTaskDataRequest\x1a\x1f.nexus.v1.FetchTaskDataResponse0\x01\x12m\n\x16UploadTaskResultObject\x12\'.nexus.v1.UploadTaskResultObjectRequest\x1a(.nexus.v1.UploadTaskResultObjectResponse(\x01\x12q\n\x18\x46inalizeVerifierEvidence\x12).nexus.v1.FinalizeVerifierEvidenceRequest\x1a*.nexus.v1.FinalizeVerifierEvidenceResponse\x12_\n\x12SubmitVerifyCommit\x12#.nexus.v1.SubmitVerifyCommitRequest\x1a$.nexus.v1.SubmitVerifyCommitResponse\x12_\n\x12SubmitVerifyResult\x12#.nexus.v1.SubmitVerifyResultRequest\x1a$.nexus.v1.SubmitVerifyResultResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"verifier/network/proto/nexus.proto\x12\x08nexus.v1\x1a%verifier/network/proto/dispatch.proto\x1a!verifier/network/proto/task.proto\"\xfb\x01\n\x13TaskDataObjectRefV1\x12\x11\n\ttask_hash\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x13\n\x0bobject_kind\x18\x04 \x01(\r\x12\x14\n\x0c\x63ontent_hash\x18\x05 \x01(\t\x12\x1e\n\x16\x65vidence_producer_kind\x18\x06 \x01(\r\x12\x14\n\x0cverify_round\x18\x07 \x01(\r\x12\x1e\n\x11producer_operator\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x15\n\revidence_kind\x18\t \x01(\rB\x14\n\x12_producer_operator\"\x88\x01\n\x0bOutputFinV1\x12\x11\n\tfinal_seq\x18\x01 \x01(\x04\x12\x17\n\x0foutput_mmr_root\x18\x02 \x01(\x0c\x12\x15\n\rfinish_reason\x18\x03 \x01(\r\x12\x18\n\x10worker_signature\x18\x04 \x01(\x0c\x12\x1c\n\x14\x64ispatch_ticket_hash\x18\x05 \x01(\x0c\"\xeb\x01\n\x18TaskDataObjectMetadataV1\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12\x11\n\treadiness\x18\x04 \x01(\r\x12\x15\n\rchunk_lengths\x18\x05 \x03(\r\x12\x19\n\x11output_leaf_count\x18\x06 \x01(\x04\x12\'\n\x03\x66in\x18\x07 \x01(\x0b\x32\x15.nexus.v1.OutputFinV1H\x00\x88\x01\x01\x42\x06\n\x04_fin\"\xaf\x01\n\x17\x45videnceBundleSummaryV1\x12\x1e\n\x16\x65vidence_manifest_hash\x18\x01 \x01(\t\x12\x1c\n\x14\x65vidence_schema_hash\x18\x02 \x01(\t\x12\x16\n\x0e\x61rtifact_count\x18\x03 \x01(\r\x12!\n\x19\x61rtifact_total_size_bytes\x18\x04 \x01(\x04\x12\x1b\n\x13manifest_size_bytes\x18\x05 \x01(\x04\"-\n\x0b\x42yteRangeV1\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\"\xa5\x02\n\x15TaskDataRequestAuthV1\x12\x16\n\x0eschema_version\x18\x01 \x01(\r\x12\x10\n\x08\x63hain_id\x18\x02 \x01(\t\x12 \n\x18\x62uilder_operator_address\x18\x03 \x01(\t\x12\x12\n\nrpc_method\x18\x04 \x01(\t\x12\x13\n\x0b\x62ody_digest\x18\x05 \x01(\t\x12\x16\n\x0erequester_kind\x18\x06 \x01(\r\x12\x19\n\x11requester_address\x18\x07 \x01(\t\x12#\n\x1bservice_authorization_nonce\x18\x08 \x01(\x04\x12\x15\n\rrequest_nonce\x18\t \x01(\x0c\x12\x15\n\rexpiry_height\x18\n \x01(\x04\x12\x11\n\tsignature\x18\x0b \x01(\x0c\"\xb4\x02\n\x1c\x42uilderStorageConfirmationV1\x12\x16\n\x0eschema_version\x18\x01 \x01(\r\x12\x10\n\x08\x63hain_id\x18\x02 \x01(\t\x12 \n\x18\x62uilder_operator_address\x18\x03 \x01(\t\x12#\n\x1bservice_authorization_nonce\x18\x04 \x01(\x04\x12\x31\n\nobject_ref\x18\x05 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12!\n\x19\x61rtifact_total_size_bytes\x18\x07 \x01(\x04\x12\x1e\n\x16retention_until_height\x18\x08 \x01(\x04\x12\x19\n\x11service_signature\x18\t \x01(\x0c\"\x86\x01\n\x1aGetTaskDataMetadataRequest\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x35\n\x0crequest_auth\x18\x02 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1\"\xdc\x01\n\x1bGetTaskDataMetadataResponse\x12\x34\n\x08metadata\x18\x01 \x01(\x0b\x32\".nexus.v1.TaskDataObjectMetadataV1\x12:\n\x0f\x65vidence_bundle\x18\x02 \x01(\x0b\x32!.nexus.v1.EvidenceBundleSummaryV1\x12.\n\rinfer_receipt\x18\x03 \x01(\x0b\x32\x17.task.v1.InferReceiptV3\x12\x1b\n\x13retain_until_height\x18\x04 \x01(\x04\"\xb5\x01\n\x14\x46\x65tchTaskDataRequest\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12)\n\x05range\x18\x02 \x01(\x0b\x32\x15.nexus.v1.ByteRangeV1H\x00\x88\x01\x01\x12\x35\n\x0crequest_auth\x18\x03 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1B\x08\n\x06_range\"\xdf\x02\n\x15\x46\x65tchTaskDataResponse\x12\x38\n\x06header\x18\x01 \x01(\x0b\x32&.nexus.v1.FetchTaskDataResponse.HeaderH\x00\x12\x36\n\x05\x63hunk\x18\x02 \x01(\x0b\x32%.nexus.v1.FetchTaskDataResponse.ChunkH\x00\x1a\x96\x01\n\x06Header\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x18\n\x10total_size_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12+\n\x0cserved_range\x18\x04 \x01(\x0b\x32\x15.nexus.v1.ByteRangeV1\x1a\x32\n\x05\x43hunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65of\x18\x03 \x01(\x08\x42\x07\n\x05\x66rame\"\x98\x02\n\x1dUploadTaskResultObjectRequest\x12@\n\x06header\x18\x01 \x01(\x0b\x32..nexus.v1.UploadTaskResultObjectRequest.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1a\x9a\x01\n\x06Header\x12\x31\n\nobject_ref\x18\x01 \x01(\x0b\x32\x1d.nexus.v1.TaskDataObjectRefV1\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nmedia_type\x18\x03 \x01(\t\x12\x35\n\x0crequest_auth\x18\x04 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1B\x07\n\x05\x66rame\"|\n\x1eUploadTaskResultObjectResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x12\n\nidempotent\x18\x02 \x01(\x08\x12\x34\n\x08metadata\x18\x03 \x01(\x0b\x32\".nexus.v1.TaskDataObjectMetadataV1\"\xec\x01\n\x1f\x46inalizeVerifierEvidenceRequest\x12\x11\n\ttask_hash\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x14\n\x0cverify_round\x18\x04 \x01(\r\x12\x19\n\x11verifier_operator\x18\x05 \x01(\t\x12)\n\x07receipt\x18\x06 \x01(\x0b\x32\x18.task.v1.ResultReceiptV3\x12\x35\n\x0crequest_auth\x18\x07 \x01(\x0b\x32\x1f.nexus.v1.TaskDataRequestAuthV1\"\x96\x01\n FinalizeVerifierEvidenceResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x12\n\nidempotent\x18\x02 \x01(\x08\x12L\n\x1c\x65vidence_bundle_confirmation\x18\x03 \x01(\x0b\x32&.nexus.v1.BuilderStorageConfirmationV1\"D\n\x19SubmitVerifyCommitRequest\x12\'\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x17.task.v1.VerifyCommitV1\"\x82\x01\n\x1aSubmitVerifyCommitResponse\x12\x16\n\x0erelay_accepted\x18\x01 \x01(\x08\x12\x12\n\ncommit_key\x18\x02 \x01(\t\x12$\n\x1cverify_commit_signing_digest\x18\x03 \x01(\t\x12\x12\n\nidempotent\x18\x04 \x01(\x08\"F\n\x19SubmitVerifyResultRequest\x12)\n\x07receipt\x18\x01 \x01(\x0b\x32\x18.task.v1.ResultReceiptV3\"\x8c\x01\n\x1aSubmitVerifyResultResponse\x12\x16\n\x0erelay_accepted\x18\x01 \x01(\x08\x12%\n\x1dresult_receipt_signing_digest\x18\x02 \x01(\t\x12\x1b\n\x13result_payload_hash\x18\x03 \x01(\t\x12\x12\n\nidempotent\x18\x04 \x01(\x08\"R\n%SubmitModelSupportConfirmationRequest\x12\x13\n\x0b\x65poch_index\x18\x01 \x01(\x04\x12\x14\n\x0c\x63onfirmation\x18\x02 \x01(\x0c\"y\n&SubmitModelSupportConfirmationResponse\x12\x16\n\x0erelay_accepted\x18\x01 \x01(\x08\x12#\n\x1b\x63onfirmation_signing_digest\x18\x02 \x01(\t\x12\x12\n\nidempotent\x18\x03 \x01(\x08\x32\xc7\x06\n\nIngressAPI\x12\x62\n\x13GetTaskDataMetadata\x12$.nexus.v1.GetTaskDataMetadataRequest\x1a%.nexus.v1.GetTaskDataMetadataResponse\x12R\n\rFetchTaskData\x12\x1e.nexus.v1.FetchTaskDataRequest\x1a\x1f.nexus.v1.FetchTaskDataResponse0\x01\x12m\n\x16UploadTaskResultObject\x12\'.nexus.v1.UploadTaskResultObjectRequest\x1a(.nexus.v1.UploadTaskResultObjectResponse(\x01\x12q\n\x18\x46inalizeVerifierEvidence\x12).nexus.v1.FinalizeVerifierEvidenceRequest\x1a*.nexus.v1.FinalizeVerifierEvidenceResponse\x12_\n\x12SubmitVerifyCommit\x12#.nexus.v1.SubmitVerifyCommitRequest\x1a$.nexus.v1.SubmitVerifyCommitResponse\x12_\n\x12SubmitVerifyResult\x12#.nexus.v1.SubmitVerifyResultRequest\x1a$.nexus.v1.SubmitVerifyResultResponse\x12W\n\x0e\x44ispatchStream\x12\x1f.nexus.v1.DispatchStreamRequest\x1a .nexus.v1.DispatchStreamResponse(\x01\x30\x01\x12\x83\x01\n\x1eSubmitModelSupportConfirmation\x12/.nexus.v1.SubmitModelSupportConfirmationRequest\x1a\x30.nexus.v1.SubmitModelSupportConfirmationResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'verifier.network.proto.nexus_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TASKDATAOBJECTREFV1']._serialized_start=84
-  _globals['_TASKDATAOBJECTREFV1']._serialized_end=335
-  _globals['_OUTPUTFINV1']._serialized_start=337
-  _globals['_OUTPUTFINV1']._serialized_end=443
-  _globals['_TASKDATAOBJECTMETADATAV1']._serialized_start=446
-  _globals['_TASKDATAOBJECTMETADATAV1']._serialized_end=681
-  _globals['_EVIDENCEBUNDLESUMMARYV1']._serialized_start=684
-  _globals['_EVIDENCEBUNDLESUMMARYV1']._serialized_end=859
-  _globals['_BYTERANGEV1']._serialized_start=861
-  _globals['_BYTERANGEV1']._serialized_end=906
-  _globals['_TASKDATAREQUESTAUTHV1']._serialized_start=909
-  _globals['_TASKDATAREQUESTAUTHV1']._serialized_end=1202
-  _globals['_BUILDERSTORAGECONFIRMATIONV1']._serialized_start=1205
-  _globals['_BUILDERSTORAGECONFIRMATIONV1']._serialized_end=1513
-  _globals['_GETTASKDATAMETADATAREQUEST']._serialized_start=1516
-  _globals['_GETTASKDATAMETADATAREQUEST']._serialized_end=1650
-  _globals['_GETTASKDATAMETADATARESPONSE']._serialized_start=1653
-  _globals['_GETTASKDATAMETADATARESPONSE']._serialized_end=1873
-  _globals['_FETCHTASKDATAREQUEST']._serialized_start=1876
-  _globals['_FETCHTASKDATAREQUEST']._serialized_end=2057
-  _globals['_FETCHTASKDATARESPONSE']._serialized_start=2060
-  _globals['_FETCHTASKDATARESPONSE']._serialized_end=2411
-  _globals['_FETCHTASKDATARESPONSE_HEADER']._serialized_start=2200
-  _globals['_FETCHTASKDATARESPONSE_HEADER']._serialized_end=2350
-  _globals['_FETCHTASKDATARESPONSE_CHUNK']._serialized_start=2352
-  _globals['_FETCHTASKDATARESPONSE_CHUNK']._serialized_end=2402
-  _globals['_UPLOADTASKRESULTOBJECTREQUEST']._serialized_start=2414
-  _globals['_UPLOADTASKRESULTOBJECTREQUEST']._serialized_end=2694
-  _globals['_UPLOADTASKRESULTOBJECTREQUEST_HEADER']._serialized_start=2531
-  _globals['_UPLOADTASKRESULTOBJECTREQUEST_HEADER']._serialized_end=2685
-  _globals['_UPLOADTASKRESULTOBJECTRESPONSE']._serialized_start=2696
-  _globals['_UPLOADTASKRESULTOBJECTRESPONSE']._serialized_end=2820
-  _globals['_FINALIZEVERIFIEREVIDENCEREQUEST']._serialized_start=2823
-  _globals['_FINALIZEVERIFIEREVIDENCEREQUEST']._serialized_end=3059
-  _globals['_FINALIZEVERIFIEREVIDENCERESPONSE']._serialized_start=3062
-  _globals['_FINALIZEVERIFIEREVIDENCERESPONSE']._serialized_end=3212
-  _globals['_SUBMITVERIFYCOMMITREQUEST']._serialized_start=3214
-  _globals['_SUBMITVERIFYCOMMITREQUEST']._serialized_end=3282
-  _globals['_SUBMITVERIFYCOMMITRESPONSE']._serialized_start=3285
-  _globals['_SUBMITVERIFYCOMMITRESPONSE']._serialized_end=3415
-  _globals['_SUBMITVERIFYRESULTREQUEST']._serialized_start=3417
-  _globals['_SUBMITVERIFYRESULTREQUEST']._serialized_end=3487
-  _globals['_SUBMITVERIFYRESULTRESPONSE']._serialized_start=3490
-  _globals['_SUBMITVERIFYRESULTRESPONSE']._serialized_end=3630
-  _globals['_INGRESSAPI']._serialized_start=3633
-  _globals['_INGRESSAPI']._serialized_end=4249
+  _globals['_TASKDATAOBJECTREFV1']._serialized_start=123
+  _globals['_TASKDATAOBJECTREFV1']._serialized_end=374
+  _globals['_OUTPUTFINV1']._serialized_start=377
+  _globals['_OUTPUTFINV1']._serialized_end=513
+  _globals['_TASKDATAOBJECTMETADATAV1']._serialized_start=516
+  _globals['_TASKDATAOBJECTMETADATAV1']._serialized_end=751
+  _globals['_EVIDENCEBUNDLESUMMARYV1']._serialized_start=754
+  _globals['_EVIDENCEBUNDLESUMMARYV1']._serialized_end=929
+  _globals['_BYTERANGEV1']._serialized_start=931
+  _globals['_BYTERANGEV1']._serialized_end=976
+  _globals['_TASKDATAREQUESTAUTHV1']._serialized_start=979
+  _globals['_TASKDATAREQUESTAUTHV1']._serialized_end=1272
+  _globals['_BUILDERSTORAGECONFIRMATIONV1']._serialized_start=1275
+  _globals['_BUILDERSTORAGECONFIRMATIONV1']._serialized_end=1583
+  _globals['_GETTASKDATAMETADATAREQUEST']._serialized_start=1586
+  _globals['_GETTASKDATAMETADATAREQUEST']._serialized_end=1720
+  _globals['_GETTASKDATAMETADATARESPONSE']._serialized_start=1723
+  _globals['_GETTASKDATAMETADATARESPONSE']._serialized_end=1943
+  _globals['_FETCHTASKDATAREQUEST']._serialized_start=1946
+  _globals['_FETCHTASKDATAREQUEST']._serialized_end=2127
+  _globals['_FETCHTASKDATARESPONSE']._serialized_start=2130
+  _globals['_FETCHTASKDATARESPONSE']._serialized_end=2481
+  _globals['_FETCHTASKDATARESPONSE_HEADER']._serialized_start=2270
+  _globals['_FETCHTASKDATARESPONSE_HEADER']._serialized_end=2420
+  _globals['_FETCHTASKDATARESPONSE_CHUNK']._serialized_start=2422
+  _globals['_FETCHTASKDATARESPONSE_CHUNK']._serialized_end=2472
+  _globals['_UPLOADTASKRESULTOBJECTREQUEST']._serialized_start=2484
+  _globals['_UPLOADTASKRESULTOBJECTREQUEST']._serialized_end=2764
+  _globals['_UPLOADTASKRESULTOBJECTREQUEST_HEADER']._serialized_start=2601
+  _globals['_UPLOADTASKRESULTOBJECTREQUEST_HEADER']._serialized_end=2755
+  _globals['_UPLOADTASKRESULTOBJECTRESPONSE']._serialized_start=2766
+  _globals['_UPLOADTASKRESULTOBJECTRESPONSE']._serialized_end=2890
+  _globals['_FINALIZEVERIFIEREVIDENCEREQUEST']._serialized_start=2893
+  _globals['_FINALIZEVERIFIEREVIDENCEREQUEST']._serialized_end=3129
+  _globals['_FINALIZEVERIFIEREVIDENCERESPONSE']._serialized_start=3132
+  _globals['_FINALIZEVERIFIEREVIDENCERESPONSE']._serialized_end=3282
+  _globals['_SUBMITVERIFYCOMMITREQUEST']._serialized_start=3284
+  _globals['_SUBMITVERIFYCOMMITREQUEST']._serialized_end=3352
+  _globals['_SUBMITVERIFYCOMMITRESPONSE']._serialized_start=3355
+  _globals['_SUBMITVERIFYCOMMITRESPONSE']._serialized_end=3485
+  _globals['_SUBMITVERIFYRESULTREQUEST']._serialized_start=3487
+  _globals['_SUBMITVERIFYRESULTREQUEST']._serialized_end=3557
+  _globals['_SUBMITVERIFYRESULTRESPONSE']._serialized_start=3560
+  _globals['_SUBMITVERIFYRESULTRESPONSE']._serialized_end=3700
+  _globals['_SUBMITMODELSUPPORTCONFIRMATIONREQUEST']._serialized_start=3702
+  _globals['_SUBMITMODELSUPPORTCONFIRMATIONREQUEST']._serialized_end=3784
+  _globals['_SUBMITMODELSUPPORTCONFIRMATIONRESPONSE']._serialized_start=3786
+  _globals['_SUBMITMODELSUPPORTCONFIRMATIONRESPONSE']._serialized_end=3907
+  _globals['_INGRESSAPI']._serialized_start=3910
+  _globals['_INGRESSAPI']._serialized_end=4749
 # @@protoc_insertion_point(module_scope)

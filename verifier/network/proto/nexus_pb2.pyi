@@ -1,3 +1,4 @@
+from verifier.network.proto import dispatch_pb2 as _dispatch_pb2
 from verifier.network.proto import task_pb2 as _task_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -30,16 +31,18 @@ class TaskDataObjectRefV1(_message.Message):
     def __init__(self, task_hash: _Optional[str] = ..., session_id: _Optional[str] = ..., task_id: _Optional[str] = ..., object_kind: _Optional[int] = ..., content_hash: _Optional[str] = ..., evidence_producer_kind: _Optional[int] = ..., verify_round: _Optional[int] = ..., producer_operator: _Optional[str] = ..., evidence_kind: _Optional[int] = ...) -> None: ...
 
 class OutputFinV1(_message.Message):
-    __slots__ = ("final_seq", "output_mmr_root", "finish_reason", "worker_signature")
+    __slots__ = ("final_seq", "output_mmr_root", "finish_reason", "worker_signature", "dispatch_ticket_hash")
     FINAL_SEQ_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_MMR_ROOT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     WORKER_SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    DISPATCH_TICKET_HASH_FIELD_NUMBER: _ClassVar[int]
     final_seq: int
     output_mmr_root: bytes
     finish_reason: int
     worker_signature: bytes
-    def __init__(self, final_seq: _Optional[int] = ..., output_mmr_root: _Optional[bytes] = ..., finish_reason: _Optional[int] = ..., worker_signature: _Optional[bytes] = ...) -> None: ...
+    dispatch_ticket_hash: bytes
+    def __init__(self, final_seq: _Optional[int] = ..., output_mmr_root: _Optional[bytes] = ..., finish_reason: _Optional[int] = ..., worker_signature: _Optional[bytes] = ..., dispatch_ticket_hash: _Optional[bytes] = ...) -> None: ...
 
 class TaskDataObjectMetadataV1(_message.Message):
     __slots__ = ("object_ref", "size_bytes", "media_type", "readiness", "chunk_lengths", "output_leaf_count", "fin")
@@ -279,3 +282,21 @@ class SubmitVerifyResultResponse(_message.Message):
     result_payload_hash: str
     idempotent: bool
     def __init__(self, relay_accepted: bool = ..., result_receipt_signing_digest: _Optional[str] = ..., result_payload_hash: _Optional[str] = ..., idempotent: bool = ...) -> None: ...
+
+class SubmitModelSupportConfirmationRequest(_message.Message):
+    __slots__ = ("epoch_index", "confirmation")
+    EPOCH_INDEX_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
+    epoch_index: int
+    confirmation: bytes
+    def __init__(self, epoch_index: _Optional[int] = ..., confirmation: _Optional[bytes] = ...) -> None: ...
+
+class SubmitModelSupportConfirmationResponse(_message.Message):
+    __slots__ = ("relay_accepted", "confirmation_signing_digest", "idempotent")
+    RELAY_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_SIGNING_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENT_FIELD_NUMBER: _ClassVar[int]
+    relay_accepted: bool
+    confirmation_signing_digest: str
+    idempotent: bool
+    def __init__(self, relay_accepted: bool = ..., confirmation_signing_digest: _Optional[str] = ..., idempotent: bool = ...) -> None: ...
