@@ -31,6 +31,7 @@ class Builder:
         self.ingress = ingress
         self.submit_commit = ingress.submit_commit
         self.submit_result = ingress.submit_result
+        self.confirm_support = ingress.confirm_support
         self._chain = chain
 
     async def fetch_input(self, facts: TaskFacts) -> bytes:
@@ -75,10 +76,11 @@ class Builder:
         await self.ingress.upload(ref, bundle.manifest)
         confirmation = await self.ingress.finalize(facts, receipt)
         key = await self._chain.service_key(self.operator, Participant.BUILDER)
+        # A Builder repeats the confirmation that it first gave, which may be under its previous key.
+        signer = key and key.public_key_for(confirmation.service_authorization_nonce)
         expected = {
             "chain_id": facts.chain_id,
             "builder_operator_address": self.operator,
-            "service_authorization_nonce": key and key.service_authorization_nonce,
             "object_ref": ref,
             "size_bytes": len(bundle.manifest),
             "artifact_total_size_bytes": sum(map(len, bundle.artifacts.values())),
@@ -88,10 +90,7 @@ class Builder:
                 (getattr(confirmation, name) == value, f"has another {name}")
                 for name, value in expected.items()
             ),
-            (
-                key and key.is_active and confirmation.is_signed_by(key.service_pubkey),
-                "has no valid signature",
-            ),
+            (signer and confirmation.is_signed_by(signer), "has no valid signature"),
             (confirmation.retention_until_height > await self._chain.height(), "has already run out"),
         ):
             if not holds:

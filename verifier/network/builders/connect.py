@@ -1,19 +1,25 @@
-"""The Connect protocol's client side, with binary protobuf over HTTP/1.1."""
+"""The Connect protocol's client side, with binary protobuf: HTTP/1.1 for calls, HTTP/2 for a stream."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from functools import cached_property
+from typing import NoReturn
 
 import httpx
 from google.protobuf.message import Message
 from pydantic import Field
 
 from verifier.errors import Unavailable
-from verifier.network.chain.rest import parse
+from verifier.network.builders import http2
+from verifier.network.chain.endpoint import parse
 from verifier.network.errors import Malformed, quote
-from verifier.network.http import body_pieces, read_body
+from verifier.network.http import body_pieces, pinned_tls, read_body
 from verifier.protocol.framing import u32
 from verifier.protocol.records import Record
 
 END_OF_STREAM = 0x02
+STREAMING = {"Content-Type": "application/connect+proto"}
 MAX_ERROR_BYTES = 64 << 10
 # Only these are ever reported, so that a server cannot invent labels for our metrics.
 CODES = frozenset(
@@ -74,9 +80,16 @@ async def decode_stream(pieces: AsyncIterator[bytes], limit: int) -> AsyncGenera
 
 
 class Channel:
-    """Calls to one origin. `stall` is the longest silence allowed, in seconds."""
+    """Calls to one origin, whose `pin` the client checks too. `stall` is the longest silence, in seconds."""
 
-    def __init__(self, client: httpx.AsyncClient, origin: httpx.URL, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        origin: httpx.URL,
+        headers: Mapping[str, str],
+        pin: bytes | None = None,
+    ) -> None:
+        self._pin = pin
         self._client = client
         self._origin = origin
         self._headers = {"Connect-Protocol-Version": "1", **headers}
@@ -102,7 +115,7 @@ class Channel:
     async def stream(
         self, path: str, requests: Sequence[Message], limit: int, stall: float
     ) -> AsyncGenerator[bytes]:
-        headers = self._headers | {"Content-Type": "application/connect+proto"}
+        headers = self._headers | STREAMING
         async with self._client.stream(
             "POST", self._origin.join(path), content=encode_stream(requests), headers=headers, timeout=stall
         ) as response:
@@ -110,12 +123,42 @@ class Channel:
             async for message in decode_stream(body_pieces(response), limit):
                 yield message
 
+    @asynccontextmanager
+    async def duplex(
+        self, path: str, limit: int, stall: float
+    ) -> AsyncIterator[tuple[Callable[[Message], None], AsyncIterator[bytes]]]:
+        """A way to send, and the messages that come back. `stall` bounds only the connecting."""
+        async with (
+            http2.post(self._origin.join(path), self._duplex_tls, self._headers | STREAMING, stall) as call,
+            aclosing(_successful_body(call)) as body,
+            aclosing(decode_stream(body, limit)) as messages,
+        ):
+            yield lambda message: call.send(encode_stream([message])), messages
+
+    @cached_property
+    def _duplex_tls(self) -> ssl.SSLContext | None:
+        """A context of its own, since it offers another protocol than the pool's."""
+        if self._origin.scheme == "http":
+            return None
+        return pinned_tls(self._pin) if self._pin else httpx.create_ssl_context()
+
+
+async def _successful_body(call: http2.Duplex) -> AsyncGenerator[bytes]:
+    async with aclosing(call.pieces()) as pieces:
+        first = await anext(pieces, b"")
+        if call.status != 200:
+            _raise_status(call.status, first)
+        yield first
+        async for piece in pieces:
+            yield piece
+
 
 async def _require_success(response: httpx.Response) -> None:
-    status = response.status_code
-    if status == 200:
-        return
-    body = await read_body(response, MAX_ERROR_BYTES)
+    if response.status_code != 200:
+        _raise_status(response.status_code, await read_body(response, MAX_ERROR_BYTES))
+
+
+def _raise_status(status: int, body: bytes) -> NoReturn:
     try:
         error = parse(body, _Error)
     except Malformed:

@@ -51,6 +51,7 @@ class Builders:
     ) -> None:
         self._chain = chain
         self._identity = identity
+        self._rotation = asyncio.Event()
         self._allow_plaintext = allow_plaintext
         self._api_keys = {operator: key.strip() for operator, key in (api_keys or {}).items()}
         if not all(key.isascii() and key.isprintable() for key in self._api_keys.values()):
@@ -60,6 +61,22 @@ class Builders:
         self._known: dict[str, _Known] = {}
         self._last_until: dict[str, float] = {}
         self._pools: dict[bytes | None, httpx.AsyncClient] = {}  # by pin
+
+    @property
+    def identity(self) -> Identity:
+        """Set it when our key is rotated. Every later request is signed with the new one."""
+        return self._identity
+
+    @identity.setter
+    def identity(self, identity: Identity) -> None:
+        self._identity = identity
+        self._rotation.set()
+        self._rotation = asyncio.Event()
+
+    async def rotated(self, nonce: int) -> None:
+        """Wait until our key is another than the one with this nonce."""
+        while self._identity.nonce == nonce:
+            await self._rotation.wait()
 
     async def __aenter__(self) -> Self:
         return self
@@ -111,18 +128,17 @@ class Builders:
             except BuilderError as error:
                 if error.code not in MOVED:
                     raise
-                self._known[operator].fresh_until = 0
-                if (current := await self.builder(operator)) is builder:
+                if (current := await self.builder(operator, afresh=True)) is builder:
                     raise
             return await operation(current)
         except (Unavailable, InvalidEvidence) as error:
             self._on_error(operator, error)
             raise
 
-    async def builder(self, operator: str) -> Builder:
-        """While the chain cannot be read, the last descriptor seen stays in use."""
+    async def builder(self, operator: str, *, afresh: bool = False) -> Builder:
+        """While the chain cannot be read or shows none, the last descriptor seen stays in use."""
         known = self._known.get(operator)
-        if known and time.monotonic() < known.fresh_until:
+        if known and not afresh and time.monotonic() < known.fresh_until:
             return known.builder
         try:
             async with asyncio.timeout(1 if known else None):
@@ -130,9 +146,9 @@ class Builders:
         except (Unavailable, TimeoutError):
             if not known:
                 raise
-            endpoints = (known.endpoint,)
-        endpoint = next((item for item in endpoints if item.endpoint_kind == "NEXUS_GRPC"), None)
-        if not endpoint:
+            endpoints = ()
+        listed = (item for item in endpoints if item.endpoint_kind == "NEXUS_GRPC")
+        if not (endpoint := next(listed, known and known.endpoint)):
             raise _unusable(operator, "it lists no ingress endpoint")
         known = self._known.get(operator)
         if not known or known.endpoint != endpoint:
@@ -154,8 +170,8 @@ class Builders:
         if pin not in self._pools:
             self._pools[pin] = new_client(pinned_tls(pin) if pin else None)
         headers = {"X-API-Key": self._api_keys[operator]} if operator in self._api_keys else {}
-        channel = Channel(self._pools[pin], origin, headers)
-        ingress = Ingress(operator, channel, self._identity, self._chain.height, self._timeouts)
+        channel = Channel(self._pools[pin], origin, headers, pin)
+        ingress = Ingress(operator, channel, lambda: self._identity, self._chain.height, self._timeouts)
         return Builder(ingress, self._chain)
 
 

@@ -1,10 +1,10 @@
-"""The six calls of one Builder's IngressAPI: signed, retried briefly, and bounded in time and size."""
+"""The calls of one Builder's IngressAPI: signed, retried briefly, and bounded in time and size."""
 
 import asyncio
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,12 +14,14 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 from verifier.network.builders import objects
 from verifier.network.builders.connect import Channel, ConnectError
 from verifier.network.builders.objects import SERVICE, ByteRange, ObjectRef, RequestAuth, StorageConfirmation
+from verifier.network.builders.stream import MAX_FRAME_BYTES, Stream
+from verifier.network.chain.transactions import SupportConfirmation
 from verifier.network.convert import decode, from_message, to_message
 from verifier.network.errors import Advice, BuilderError, Malformed
 from verifier.network.http import PinMismatch, describe, tls_failure
 from verifier.network.identity import Identity
+from verifier.network.proto import hub_pb2, task_pb2
 from verifier.network.proto import nexus_pb2 as nexus
-from verifier.network.proto import task_pb2
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import ResultReceipt, VerifyCommit, commit_key
@@ -33,7 +35,12 @@ ADVICE = {
     **dict.fromkeys(("unavailable", "resource_exhausted", "internal", "deadline_exceeded"), Advice.RETRY),
     # Also the answer of a Builder that has not yet seen our selection, or this stage.
     **dict.fromkeys(("permission_denied", "failed_precondition"), Advice.RETRY),
-    **dict.fromkeys(("invalid_argument", "already_exists", "data_loss"), Advice.STOP),
+    **dict.fromkeys(("invalid_argument", "data_loss"), Advice.STOP),
+}
+# Words in an error's message that say more than its code.
+ADVICE_BY_MESSAGE = {
+    "NEXUS_INGRESS_RELAY_NOT_OFFERED": Advice.SELF_RESCUE,
+    "upload already active": Advice.RETRY,  # an earlier attempt of ours has not timed out there yet
 }
 
 T = TypeVar("T")
@@ -47,6 +54,7 @@ class Timeouts:
     call: float = 15.0  # a whole call with its retries, plus its bytes at `least_rate`
     least_rate: float = 256 << 10  # bytes a second
     relay: float = 30.0  # a Builder may hold a commit or reveal for some 20 s, until it is in a block
+    probe: float = 5.0  # between keepalives on the stream; it is given up after three with no echo
 
 
 class Ingress:
@@ -56,7 +64,7 @@ class Ingress:
         self,
         operator: str,
         channel: Channel,
-        identity: Identity,
+        identity: Callable[[], Identity],
         height: Callable[[], Awaitable[int]],
         timeouts: Timeouts,
     ) -> None:
@@ -70,10 +78,13 @@ class Ingress:
     async def health(self) -> None:
         await self._call(lambda: self._channel.get("/healthz", MAX_REPLY_BYTES, self._timeouts.stall))
 
-    async def sentinel(self) -> bytes:
-        return await self._call(
-            lambda: self._channel.get("/v1/nats/sentinel", MAX_REPLY_BYTES, self._timeouts.stall)
-        )
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[Stream]:
+        """A new dispatch stream, with its binding sent. This ends any older one of our operator."""
+        with self._classified():
+            duplex = self._channel.duplex(f"{SERVICE}/DispatchStream", MAX_FRAME_BYTES, self._timeouts.stall)
+            async with duplex as (write, read):
+                yield Stream(self.operator, self._identity(), write, read, self._timeouts.probe)
 
     async def metadata(self, ref: ObjectRef, chunks: int = 0) -> nexus.GetTaskDataMetadataResponse:
         """Of an object that is ready. `chunks` is the number of chunk lengths to expect."""
@@ -173,9 +184,9 @@ class Ingress:
         async def attempt() -> StorageConfirmation:
             path = f"{SERVICE}/FinalizeVerifierEvidence"
             request = nexus.FinalizeVerifierEvidenceRequest(
-                task_hash=facts.task_hash.hex(),
-                session_id=facts.session_id.hex(),
-                task_id=facts.task_id.hex(),
+                task_hash=f"0x{facts.task_hash.hex()}",
+                session_id=f"0x{facts.session_id.hex()}",
+                task_id=f"0x{facts.task_id.hex()}",
                 verify_round=receipt.verify_round,
                 verifier_operator=receipt.verifier_operator_address,
                 receipt=to_message(receipt, task_pb2.ResultReceiptV3),
@@ -201,10 +212,10 @@ class Ingress:
             data = await self._channel.unary(path, request, MAX_REPLY_BYTES, self._timeouts.relay)
             response = decode(data, nexus.SubmitVerifyCommitResponse)
             _expect(response.relay_accepted, "it did not accept the commit")
-            echo = response.commit_key, response.verify_commit_signing_digest
-            _expect(echo == (key.hex(), commit.signing_digest().hex()), "it acknowledges another commit")
+            is_ours = _spells(response.verify_commit_signing_digest, commit.signing_digest())
+            _expect(is_ours and _spells(response.commit_key, key), "it acknowledges another commit")
 
-        await self._call(attempt, self._timeouts.relay)
+        await self._relay(attempt)
 
     async def submit_result(self, receipt: ResultReceipt, payload_hash: bytes | None = None) -> None:
         """Sends the salt. As for a commit, success is not inclusion."""
@@ -215,26 +226,54 @@ class Ingress:
             data = await self._channel.unary(path, request, MAX_REPLY_BYTES, self._timeouts.relay)
             response = decode(data, nexus.SubmitVerifyResultResponse)
             _expect(response.relay_accepted, "it did not accept the reveal")
-            is_ours = response.result_receipt_signing_digest == receipt.signing_digest().hex()
+            is_ours = _spells(response.result_receipt_signing_digest, receipt.signing_digest())
             # Builders may leave the payload hash empty.
-            is_same_payload = not payload_hash or response.result_payload_hash in ("", payload_hash.hex())
+            echoed = response.result_payload_hash
+            is_same_payload = not payload_hash or not echoed or _spells(echoed, payload_hash)
             _expect(is_ours and is_same_payload, "it acknowledges another reveal")
 
         with _withholding_salt():
+            await self._relay(attempt)
+
+    async def confirm_support(self, confirmation: SupportConfirmation) -> None:
+        """Success means that it is queued. Only the support's own row on the chain shows a renewal."""
+        request = nexus.SubmitModelSupportConfirmationRequest(
+            epoch_index=confirmation.epoch_index,
+            confirmation=to_message(confirmation, hub_pb2.ModelSupportConfirmationV1).SerializeToString(),
+        )
+
+        async def attempt() -> None:
+            path = f"{SERVICE}/SubmitModelSupportConfirmation"
+            data = await self._channel.unary(path, request, MAX_REPLY_BYTES, self._timeouts.stall)
+            response = decode(data, nexus.SubmitModelSupportConfirmationResponse)
+            _expect(response.relay_accepted, "it did not accept the confirmation")
+            is_ours = _spells(response.confirmation_signing_digest, confirmation.signing_digest())
+            _expect(is_ours, "it acknowledges another confirmation")
+
+        await self._relay(attempt)
+
+    async def _relay(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        try:
             await self._call(attempt, self._timeouts.relay)
+        except BuilderError as error:
+            if error.code == "unimplemented":
+                raise BuilderError(self.operator, error.code, error.reason, Advice.SELF_RESCUE) from None
+            raise
 
     async def _sign(self, path: str, body_digest: bytes) -> nexus.TaskDataRequestAuthV1:
+        expiry_height = await self._height() + EXPIRY_BLOCKS
+        identity = self._identity()
         auth = RequestAuth(
-            chain_id=self._identity.chain_id,
+            chain_id=identity.chain_id,
             builder_operator_address=self.operator,
             rpc_method=path,
             body_digest=body_digest,
-            requester_address=self._identity.operator,
-            service_authorization_nonce=self._identity.nonce,
+            requester_address=identity.operator,
+            service_authorization_nonce=identity.nonce,
             request_nonce=secrets.token_bytes(32),
-            expiry_height=await self._height() + EXPIRY_BLOCKS,
+            expiry_height=expiry_height,
         )
-        signed = auth.replace(signature=self._identity.key.sign(auth.signing_digest()))
+        signed = auth.replace(signature=identity.key.sign(auth.signing_digest()))
         return to_message(signed, nexus.TaskDataRequestAuthV1)
 
     async def _call(self, attempt: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
@@ -262,9 +301,8 @@ class Ingress:
 
 def _classify(error: Exception) -> tuple[str, str, Advice]:
     if isinstance(error, ConnectError):
-        if "NEXUS_INGRESS_RELAY_NOT_OFFERED" in str(error):
-            return error.code, str(error), Advice.SELF_RESCUE
-        return error.code, str(error), ADVICE.get(error.code, Advice.NEXT_BUILDER)
+        told = (advice for words, advice in ADVICE_BY_MESSAGE.items() if words in str(error))
+        return error.code, str(error), next(told, ADVICE.get(error.code, Advice.NEXT_BUILDER))
     if isinstance(error, Malformed):
         return "malformed", str(error), Advice.NEXT_BUILDER
     if isinstance(error, TimeoutError | httpx.TimeoutException):
@@ -292,6 +330,11 @@ def _withholding_salt() -> Iterator[None]:
 
 def _wire(ref: ObjectRef) -> nexus.TaskDataObjectRefV1:
     return to_message(ref, nexus.TaskDataObjectRefV1)
+
+
+def _spells(echo: str, expected: bytes) -> bool:
+    """The Builders whose relay we have read leave the prefix out."""
+    return echo.removeprefix("0x") == expected.hex()
 
 
 def _expect(holds: object, reason: str) -> None:
