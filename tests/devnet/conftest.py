@@ -11,15 +11,10 @@ def anyio_backend():
 
 
 @pytest.fixture
-def has_bus():
-    return False
-
-
-@pytest.fixture
-async def net(tmp_path, has_bus):
+async def net(tmp_path):
     """Stepped by hand."""
     params = Params(block_seconds=None, challenge_open_window_blocks=10, max_evidence_retention_blocks=30)
-    async with Devnet(tmp_path, params, bus=has_bus) as net:
+    async with Devnet(tmp_path, params) as net:
         net.add_profile(bundled_model())
         yield net
 

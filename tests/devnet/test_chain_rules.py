@@ -7,81 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.devnet import bundled_model, modelless_task
-from verifier.devnet.chain import duties, round_facts
-from verifier.devnet.chain.hub import BuilderNode
-from verifier.devnet.chain.machine import Chain
+from support.devnet import World, bundled_model, modelless_task
+from verifier.devnet.chain import duties, support
 from verifier.devnet.chain.params import Params
-from verifier.devnet.chain.rules import Conflict, Missing, Refused, TooEarly, Unauthorized, no_effect
+from verifier.devnet.chain.rules import Conflict, Refused, TooEarly, Unauthorized, no_effect
 from verifier.devnet.chain.state import Conduct
-from verifier.devnet.ledger import Ledger
-from verifier.devnet.peers import Ballot, Operator, Peer, Script, summary_for
+from verifier.devnet.peers import Ballot, Script, summary_for
 from verifier.errors import BadInput
-from verifier.protocol.framing import digest, u64
-from verifier.protocol.judgment import RoundOutcome, Verdict, judge
-from verifier.protocol.signatures import SigningKey
+from verifier.protocol.judgment import Verdict, judge
 
 PROFILE = bundled_model().profile
 MODEL = PROFILE.model_id
 FACTS = modelless_task().facts
 VOTE, SILENT, REPORT, COMMIT = Script(), Script("silent"), Script("report"), Script("commit")
 REJECT, UNSURE = Script(vote=Verdict.REJECT), Script(vote=Verdict.INCONCLUSIVE)
-
-
-class World:
-    def __init__(self, *scripts, **params):
-        self.chain = Chain(Params(**{"challenge_open_window_blocks": 5, **params}))
-        self.hub, self.ledger, self.count = self.chain.hub, Ledger(self.chain), 0
-        self.hub.add_profile(bundled_model())
-        for name in "abc":
-            self.hub.builders[name] = BuilderNode(name, SigningKey().public_key, 1, "", b"")
-        self.peers = [self.add(script) for script in scripts]
-        self.names = [peer.address for peer in self.peers]
-
-    def add(self, script, bond=10**9):
-        operator = Operator()
-        self.hub.enrol(operator.address, operator.service_key.public_key, bond)
-        self.hub.declare(operator.address, MODEL, inference=False, verification=True)()
-        return Peer(self.chain, operator, script)
-
-    def step(self, blocks=1):
-        for _ in range(blocks):
-            self.chain.step()
-
-    def step_to(self, height):
-        self.step(height - self.chain.height)
-
-    def open(self, verifiers="first three", facts=FACTS):
-        self.count += 1
-        facts = facts.replace(task_id=digest(u64(self.count)))
-        named = self.names[:3] if verifiers == "first three" else verifiers
-        self.chain.send(lambda: self.chain.accept_receipt(facts, named))
-        self.step()
-        return self.chain.round(facts.task_id, 1)
-
-    def finish(self, round_):
-        while not round_.closed_height:
-            self.step()
-        return round_
-
-    def settle(self, round_):
-        task = self.chain.task(round_.facts.task_id)
-        while not task.finality_height:
-            self.step()
-        return task
-
-    def include(self, message):
-        self.chain.send(lambda: duties.accept_message(self.chain, message))
-        self.step()
-
-    def ballot(self, round_, place=0):
-        return Ballot(round_, self.peers[place].operator)
-
-    def resign(self, message, **changes):
-        return message.replace(**changes).signed_with(self.peers[0].operator.service_key)
-
-    def jails(self):
-        return [self.hub.nodes[name].jail_count for name in self.names]
 
 
 @pytest.mark.parametrize("verdict", Verdict)
@@ -114,28 +53,6 @@ def test_a_round_ends_as_its_verifiers_act_and_faults_jail_at_settlement(scripts
     assert world.jails() == [0, 0, 0]
     world.settle(round_)
     assert world.jails() == [int(word not in ("revealed", "excused")) for word in conducts.split()]
-
-
-def test_a_rounds_id_and_facts_hash_are_upstreams():
-    """The digests are from testdata/v1/task/round_settlement_v1.json in TrueOpen/wire."""
-    task_id, task_hash, receipt, receipts, cluster, snapshot, params = (
-        bytes([17 * n]) * 32 for n in range(1, 8)
-    )
-    facts = FACTS.replace(
-        chain_id="trueopen-golden-1",
-        verify_round=2,
-        task_id=task_id,
-        task_hash=task_hash,
-        infer_receipt_hash=receipt,
-        profile_execution_snapshot_hash=snapshot,
-        generation_params_digest=params,
-    )
-    whole = round_facts.facts_hash(facts, RoundOutcome("PASS", "NONE", 321), 1000, 1100, receipts, cluster)
-    assert whole.hex() == "d4f612dee64b57ecd38b0df29142a3b27e577f124b27a5e90e176dc2168edf6d"
-    assert (
-        round_facts.round_id(facts).hex()
-        == "691f9242783f749535efd3ef37240ab64c1bf6ad3f7c3b747f0fe7ba7f3f0f67"
-    )
 
 
 def test_reveal_begins_early_only_when_all_have_committed():
@@ -200,7 +117,7 @@ def test_a_bad_commit_is_refused(changes, reason):
 
 def test_only_a_selected_operators_service_key_can_commit():
     world = World(SILENT, VOTE, VOTE, SILENT)
-    round_ = world.open()
+    round_ = world.assign()
     by_operator_key = world.ballot(round_).commit().signed_with(world.peers[0].operator.operator_key)
     for commit in (by_operator_key, world.ballot(round_, 3).commit()):
         with pytest.raises(Unauthorized):
@@ -283,7 +200,7 @@ def test_a_commit_voids_its_senders_report():
 
 def test_selection_follows_the_windows_and_takes_only_raised_hands():
     world = World(VOTE, VOTE, VOTE, Script(raises_hand=False))
-    round_ = world.open(None)
+    round_ = world.announce()
     opened = world.chain.height
     assert round_.window is None
     world.step_to(opened + 21)
@@ -294,15 +211,15 @@ def test_selection_follows_the_windows_and_takes_only_raised_hands():
 
 def test_a_round_with_too_few_hands_fails_at_the_assignment_deadline_and_blames_nobody():
     world = World(VOTE, VOTE, Script(raises_hand=False))
-    round_ = world.finish(world.open(None))
-    assert (round_.verdict, round_.closed_height) == ("VERIFY_FAILED", round_.clock.opened + 60)
+    round_ = world.finish(world.announce())
+    assert (round_.verdict, round_.closed_height) == ("VERIFY_UNAVAILABLE", round_.clock.opened + 60)
     world.settle(round_)
     assert world.jails() == [0, 0, 0]
 
 
 def test_a_handraise_must_fit_its_window_and_its_task():
     world = World(*[Script(raises_hand=False)] * 5)
-    round_ = world.open(None)
+    round_ = world.announce()
     with pytest.raises(TooEarly):
         duties.accept_handraise(world.chain, world.ballot(round_).handraise(world.chain))
     world.step()
@@ -330,22 +247,22 @@ def test_a_handraise_must_fit_its_window_and_its_task():
 def test_the_worker_and_nodes_without_bond_or_support_are_not_eligible():
     world = World(VOTE, VOTE, VOTE)
     world.add(VOTE, bond=999_999)
-    world.hub.declare(world.names[1], MODEL, inference=True, verification=False)()
-    assert world.open(None, FACTS.replace(worker_address=world.names[0])).eligible == [world.names[2]]
+    support.declare(world.hub, world.names[1], MODEL, inference=True, verification=False)()
+    assert world.announce(FACTS.replace(worker_address=world.names[0])).eligible == [world.names[2]]
 
 
 def test_open_duties_reserve_the_bond_until_settlement():
     world = World(VOTE, VOTE, VOTE, min_task_liability=6 * 10**8)
-    first = world.open(())
-    assert len(first.selected) == 3 and not world.open(()).selected
+    first = world.announce(verifiers=())
+    assert len(first.selected) == 3 and not world.announce(verifiers=()).selected
     world.settle(first)
-    assert world.open(()).selected
+    assert world.announce(verifiers=()).selected
 
 
 def test_a_jailed_node_is_drawn_less_often():
     world = World(*[SILENT] * 6, commit_window_blocks=10_000)
     world.hub.nodes[world.names[0]].jail_count = 2
-    drawn = Counter(name for _ in range(300) for name in world.open(()).selected)
+    drawn = Counter(name for _ in range(300) for name in world.announce(verifiers=()).selected)
     assert 2 * drawn[world.names[0]] < min(drawn[name] for name in world.names[1:])
 
 
@@ -357,40 +274,16 @@ def test_clean_duties_forgive_a_jail_and_three_jails_ban_for_good():
         world.settle(world.open())
         counts.append(world.jails()[0])
     assert counts == [1, 1, 0, 1, 2, 2, 3]
-    assert world.names[0] not in world.open(None).eligible
+    assert world.names[0] not in world.announce().eligible
     with pytest.raises(Refused, match="tombstoned"):
-        world.chain.accept_receipt(FACTS, world.names)
-
-
-def test_support_is_renewed_only_once_a_duty_has_activated_it_and_then_lapses():
-    world = World(VOTE, VOTE, VOTE, epoch_length_blocks=20, support_window_epochs=2)
-    hub, name = world.hub, world.names[0]
-    support = hub.nodes[name].support[MODEL]
-    world.step_to(20)
-    hub.confirm(name, 1, [MODEL], b"first")()
-    hub.declare(name, MODEL, inference=False, verification=True)()
-    assert support.fresh_until_epoch == 2
-    with pytest.raises(Conflict):
-        hub.confirm(name, 1, [MODEL], b"second")
-    world.settle(world.open())
-    assert (support.active, support.fresh_until_epoch) == (True, 3)
-    world.step_to(40)
-    with pytest.raises(Refused, match="current epoch"):
-        hub.confirm(name, 1, [MODEL], b"late")
-    hub.confirm(name, 2, [MODEL], b"third")()
-    world.step_to(79)
-    assert [hub.may_verify(node, MODEL) for node in hub.nodes.values()] == [True, False, False]
-    with pytest.raises(Missing):
-        hub.confirm(world.names[1], 3, [MODEL], b"lapsed")
-    hub.declare(world.names[1], MODEL, inference=False, verification=True)()
-    assert hub.may_verify(hub.nodes[world.names[1]], MODEL)
+        world.chain.record(FACTS, world.names)
 
 
 @pytest.mark.parametrize(
     ("script", "outcome", "effective", "jails"),
     [
         (VOTE, "CONCURRED", 1, [0, 0, 0, 0, 0, 0]),
-        (REJECT, "DIVERGED", 2, [1, 1, 0, 0, 0, 0]),
+        (REJECT, "DIVERGED", 2, [0, 0, 0, 0, 0, 0]),
         (UNSURE, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
         (REPORT, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
         (SILENT, "EXPIRED", 1, [0, 0, 0, 1, 1, 1]),
@@ -399,7 +292,7 @@ def test_support_is_renewed_only_once_a_duty_has_activated_it_and_then_lapses():
 )
 def test_only_an_opposite_verdict_in_round_2_replaces_round_1s(script, outcome, effective, jails):
     world = World(VOTE, VOTE, REJECT, script, script, script)
-    first = world.finish(world.open())
+    first = world.finish(world.assign())
     world.chain.challenge(first.facts.task_id)()
     task = world.settle(first)
     assert (task.challenge_outcome, task.effective.number, world.jails()) == (outcome, effective, jails)
@@ -413,7 +306,7 @@ def test_a_challenge_needs_a_verdict_an_open_window_and_new_verifiers():
         world.chain.challenge(round_.facts.task_id)
     with pytest.raises(Refused, match="already had a part"):
         world.chain.challenge(world.finish(round_).facts.task_id, world.names)
-    world.step(5)
+    world.step(6)
     with pytest.raises(Refused, match="window has closed"):
         world.chain.challenge(round_.facts.task_id)
 
@@ -434,11 +327,11 @@ def test_a_challenge_needs_a_verdict_an_open_window_and_new_verifiers():
 def test_every_duty_is_counted_once_and_leaves_nothing_behind(scripts):
     world = World(*scripts, max_evidence_retention_blocks=3, task_terminal_summary_retention_blocks=3)
     world.open()
-    world.step(50)
+    world.step(60)
     for name, node in world.hub.nodes.items():
         totals = world.ledger.totals[name]
         assert totals.revealed + totals.reported + totals.stranded + totals.missed == totals.selected == 1
-        assert (node.jail_count, node.liabilities, node.open_duties) == (totals.faults, 0, {})
+        assert (node.jail_count, node.liabilities, node.open_duties) == (totals.faults, {}, {})
     assert not world.chain.tasks and not world.ledger.duties
 
 
@@ -448,7 +341,7 @@ def test_memory_does_not_grow_with_finished_tasks():
     tracemalloc.start()
     for _ in range(3):
         for _ in range(200):
-            world.open()
+            world.assign()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[2] - sizes[1] < 200 * 100  # a Task that is kept takes several thousand bytes

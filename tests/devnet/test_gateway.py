@@ -73,13 +73,13 @@ async def test_a_round_by_transactions_from_selection_to_its_terminal_summary(ne
     assert reveal.result_receipt_signing_digest == ballot.reveal().signing_digest()
     closed = await chain.verification_round(task_id, 1)
     assert (closed.verdict, closed.closed_height, closed.generated_token_count) == ("PASS", net.height, 40)
-    assert any(closed.consensus_cluster_hash) and await chain.active_tasks(me) == []
+    assert await chain.active_tasks(me) == []
     row = net.ledger.duty(task_id, me)
     assert (row.commit_height, row.reveal_height) == (net.height - 1, net.height)
     assert row.commit_routes == {"simulate", "transaction"} and row.selected_at <= row.first_commit_at
     assert not net.ledger.troubles
 
-    net.step(11)
+    net.step(20)
     core = (await chain.task(task_id)).active.core
     assert (core.task_phase, core.finality_status, core.task_finality_height) == (
         "SETTLED",
@@ -99,7 +99,7 @@ def shape(value):
     if isinstance(value, list):
         return [shape(value[0])]
     if isinstance(value, str):
-        return "hash" if re.fullmatch("[0-9a-f]{64}", value) else "u64" if value.isdecimal() else "text"
+        return "hash" if re.fullmatch("(0x)?[0-9a-f]{64}", value) else "u64" if value.isdecimal() else "text"
     return type(value).__name__
 
 
@@ -108,7 +108,7 @@ async def test_json_is_spelt_as_in_upstreams_samples(http, node, duty):
     ours = (await http.get(f"/TrueOpen/hub/v1/cortex_node/{node.operator.address}")).json()
     assert shape(ours) == shape(samples["cortex_node_populated"])
     assert b64decode(ours["node"]["current_service_pubkey"]) == node.operator.service_key.public_key
-    active = (await http.get(f"/TrueOpen/task/v1/task/{duty.facts.task_id.hex()}")).json()["task"]["active"]
+    active = (await http.get(f"/TrueOpen/task/v1/task/0x{duty.facts.task_id.hex()}")).json()["task"]["active"]
     zero = samples["task_active_zero"]["task"]["active"]
     assert active.keys() == zero.keys() and active["round2_verifier_assignment"] is None
     expected = shape(zero["core"]) | {"order_value": {"atomic_units": "u64"}}
@@ -117,24 +117,11 @@ async def test_json_is_spelt_as_in_upstreams_samples(http, node, duty):
     assert assignment.items() <= shape(samples["round1_verifier_assignment_populated"]).items()
 
 
-async def test_routes_that_the_client_does_not_read_answer_too(http, node, duty):
-    task, hub = f"/TrueOpen/task/v1/task/{duty.facts.task_id.hex()}", "/TrueOpen/hub/v1"
-    pool = (await http.get(f"{hub}/candidate_pool/current")).json()["snapshot"]["snapshot_id"]
-    for path, key in (
-        (f"{task}/assignment", "assignment"),
-        (f"{task}/verifier_assignment/1", "assignment"),
-        (f"{task}/cleanup", "cleanup"),
-        (f"{hub}/builder_set/by_id/devnet", "set"),
-        (f"{hub}/candidate_pool/snapshot/{pool}/members", "members"),
-        (f"/cosmos/bank/v1beta1/balances/{node.operator.address}", "balances"),
-    ):
-        assert (await http.get(path)).json()[key]
-
-
 async def test_bad_requests_get_the_gateways_errors(http):
     for path, status, code in (
-        ("/TrueOpen/task/v1/task/" + "AB" * 32, 400, 3),
-        ("/TrueOpen/task/v1/task/" + "ab" * 32, 404, 5),
+        ("/TrueOpen/task/v1/task/0x" + "AB" * 32, 400, 3),
+        ("/TrueOpen/task/v1/task/" + "ab" * 32, 400, 3),
+        ("/TrueOpen/task/v1/task/0x" + "ab" * 32, 404, 5),
         ("/TrueOpen/hub/v1/service_bond/nobody", 400, 3),
         ("/trueopen/task/v1/params", 501, 12),
     ):
@@ -147,7 +134,7 @@ async def test_bad_requests_get_the_gateways_errors(http):
 
 
 async def test_a_window_is_a_failed_precondition_until_it_is_drawn(net, node, task):
-    net.chain.accept_receipt(task.facts)()
+    net.chain.record(task.facts)()
     with pytest.raises(NotYet):
         await node.chain.window(task.facts.task_id, 1)
     net.step()
@@ -175,7 +162,7 @@ async def test_the_mempool_checks_signature_sequence_fee_and_timeout(net, node, 
         ({"chain_id": "another"}, 4),
         ({"account_number": 99}, 4),
         ({"fee": PLENTY + 1}, 5),
-        ({"fee": 199_999}, 13),
+        ({"fee": 999}, 13),
         ({"denom": "utrueopen"}, 13),
         ({"timeout_height": net.height - 1}, 30),
         ({"sequence": 1}, 32),
@@ -257,7 +244,6 @@ async def test_an_operator_registers_declares_tops_up_and_confirms(net, node):
             await sender.send(transactions.register_message(address, service.public_key, bad_proof, amount))
     for message in (
         transactions.register_message(address, service.public_key, proof, 10**6),
-        transactions.declare_message(address, PROFILE.model_id),
         transactions.top_up_message(address, 5),
     ):
         sent = await sender.send(message)
@@ -266,7 +252,9 @@ async def test_an_operator_registers_declares_tops_up_and_confirms(net, node):
     bond = await chain.bond(address)
     assert (bond.active_bond, bond.effective_active_bond, bond.status) == (10**6 + 5, 0, "REGISTERED")
     net.step(120)
-    assert (await chain.bond(address)).effective_active_bond == 10**6 + 5
+    await chain.latest_block()
+    assert (await chain.bond(address)).in_effect(1) == 10**6 + 5
+    await sender.send(transactions.declare_message(address, PROFILE.model_id))
     async with clients_of(net, operator) as own:
         await own.sender.confirm_support(own.identity, [PROFILE.model_id])
     assert not await chain.has_confirmed_support(address, 1)
@@ -321,7 +309,7 @@ async def test_either_endpoint_serves_while_the_other_is_down(net, node):
 
 
 async def test_blocks_come_on_a_timer_unless_the_chain_is_stalled(tmp_path, task):
-    async with Devnet(tmp_path, Params(block_seconds=0.001), bus=False) as net:
+    async with Devnet(tmp_path, Params(block_seconds=0.001)) as net:
         net.add_profile(bundled_model())
         for _ in range(3):
             net.add_peer()

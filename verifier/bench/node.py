@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from verifier.bench.tasks import commit
 from verifier.devnet.chain.params import Params
-from verifier.devnet.ledger import Duty
+from verifier.devnet.ledger import Entry
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import NodeFolder, write_node
 from verifier.engine.interface import Request
@@ -64,7 +64,7 @@ async def _time_daemon(
     """Seconds from selection to commit when idle, seconds for the whole load, and the node's CPU for it."""
     model = replace(verifier.model, model_dir=verifier.folder)
     async with (
-        Devnet(folder / "network", PARAMS, bus=False) as net,
+        Devnet(folder / "network", PARAMS) as net,
         httpx.AsyncClient(trust_env=False) as client,
     ):
         net.add_profile(model)
@@ -74,12 +74,12 @@ async def _time_daemon(
             asyncio.Semaphore(in_flight),
         )
 
-        async def play(task: TaskData) -> Duty:
+        async def play(task: TaskData) -> Entry:
             async with room:
                 await net.closed(net.submit(task, verifiers))
             return net.ledger.duty(task.facts.task_id, node.address)
 
-        def span(*duties: Duty) -> float:
+        def span(*duties: Entry) -> float:
             return max(duty.first_commit_at or np.inf for duty in duties) - min(
                 duty.selected_at for duty in duties
             )

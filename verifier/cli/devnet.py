@@ -177,7 +177,7 @@ def up(
             )
         else:
             typer.echo(node.config.read_text(), nl=False)
-        how = "announced on NATS" if net.bus and not assign else "assigned directly"
+        how = "assigned directly" if assign else "announced"
         note(f"The devnet is up, and Tasks are {how}. In another terminal:")
         note(f"  verifier {'run-task TASK_ID' if assign else 'run'} --config {shlex.quote(str(node.config))}")
 

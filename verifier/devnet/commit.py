@@ -128,6 +128,7 @@ def commit_task(
         expiry_height=2**32,
         generated_token_count=opening.generated_token_count,
         output_leaf_count=len(lengths),
+        dispatch_ticket_hash=hash_fields("DEVNET_TICKET", task_hash),
     ).signed_with(worker.service_key)
     facts = TaskFacts(
         **{name: value for name, value in receipt if name in TaskFacts.model_fields},

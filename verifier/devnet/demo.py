@@ -80,7 +80,7 @@ async def run_demo(
 
         announce("Starting a chain, three Builders and three Verifiers on loopback...")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verifier-demo-")))
-        net = await stack.enter_async_context(Devnet(folder / "network", PARAMS, bus=False))
+        net = await stack.enter_async_context(Devnet(folder / "network", PARAMS))
         net.add_profile(model)
         nodes = []
         for index in range(VERIFIERS_PER_ROUND):

@@ -72,7 +72,6 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
         f'operator = {text(operator.address)}\nstate_dir = "state"',  # relative, so that the node can move
         '[key]\nkeystore = "service-key.json"\npassword_file = "password"',
         f"[chain]\nid = {text(net.chain_id)}\nendpoints = {text(net.chain_urls)}",
-        f"[bus]\nenabled = {text(bool(net.bus))}",
         f"[metrics]\nport = {port}",
     ]
     for model in models:

@@ -1,14 +1,13 @@
 """Verifiers that follow a script and need no model, to stand beside a real node."""
 
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from verifier.devnet.chain import duties
-from verifier.devnet.chain.hub import NONCE
+from verifier.devnet.chain.keys import FIRST_NONCE
 from verifier.devnet.chain.machine import Chain, Event
-from verifier.devnet.chain.rules import Effect
+from verifier.devnet.chain.rules import Rule
 from verifier.devnet.chain.state import Round
 from verifier.protocol.bundles import Bundle, bundle_hash
 from verifier.protocol.framing import digest, hash_fields
@@ -44,6 +43,9 @@ class Script:
     delay: int = 0  # blocks from selection to sending the commit or report, which lands a block later
     reveal_delay: int = 0  # likewise, from the start of the reveal phase
     raises_hand: bool = True
+    rounds: tuple[int, ...] = (1, 2)  # those in which it may raise a hand
+    names: tuple[int, ...] | None = None  # the places of the Task's Builders that its report names, or all
+    commits_after: int | None = None  # blocks from its report to a change of mind, after which it votes
 
 
 def summary_for(verdict: Verdict, profile: Profile, count: int) -> MetricSummary:
@@ -72,7 +74,11 @@ class Ballot:
     """One operator's signed messages for a round. Its roots stand for no real values."""
 
     def __init__(
-        self, round_: Round, operator: Operator, vote: Verdict | MetricSummary = Verdict.PASS
+        self,
+        round_: Round,
+        operator: Operator,
+        vote: Verdict | MetricSummary = Verdict.PASS,
+        nonce: int = FIRST_NONCE,
     ) -> None:
         self._round, self._operator, self._vote = round_, operator, vote
         self._salt = secrets.token_bytes(32)
@@ -81,7 +87,7 @@ class Ballot:
             "chain_id": round_.facts.chain_id,
             "task_id": round_.facts.task_id,
             "verify_round": round_.number,
-            "service_authorization_nonce": NONCE,
+            "service_authorization_nonce": nonce,
         }
 
     def handraise(self, chain: Chain) -> Handraise:
@@ -89,7 +95,7 @@ class Ballot:
         return Handraise(
             **self._naming,
             **self._round.facts.model_dump(include=about),
-            member=duties.member(chain, self._operator.address),
+            member=duties.member(chain, self._round, self._operator.address),
             expiry_height=self._round.clock.handraise_close,
         ).signed_with(self._operator.service_key)
 
@@ -132,7 +138,7 @@ class Ballot:
 
 
 class Peer:
-    """Its messages go straight to the chain, so no fault of a Builder, an endpoint or the bus stops it."""
+    """Its messages go straight to the chain, so no fault of a Builder or an endpoint stops it."""
 
     def __init__(self, chain: Chain, operator: Operator, script: Script) -> None:
         self.operator, self.address = operator, operator.address
@@ -145,7 +151,8 @@ class Peer:
     def _follow(self, event: Event, round_: Round) -> None:
         chain, task_id = self._chain, round_.facts.task_id
         script = self.scripts.get(task_id, self.script)
-        if event == Event.DRAWN and script.raises_hand and self.address in (round_.window or ()):
+        is_willing = script.raises_hand and round_.number in script.rounds
+        if event == Event.DRAWN and is_willing and self.address in (round_.window or ()):
             hand = Ballot(round_, self.operator).handraise(chain)
             chain.send(lambda: duties.accept_handraise(chain, hand))
         elif event == Event.SELECTED and self.address in round_.selected:
@@ -159,18 +166,21 @@ class Peer:
             self.scripts.pop(task_id, None)
 
     def _act(self, round_: Round, script: Script) -> None:
-        chain = self._chain
+        chain, builders = self._chain, len(round_.builders)
         if script.action == "report":
-            bitmap = builder_bitmap(range(len(round_.builders)), len(round_.builders))
-            report = round_.facts.task_id, round_.number, bitmap, self.operator.service_key.address
+            bitmap = builder_bitmap(script.names or range(builders), builders)
+            report = *round_.seat, bitmap, self.operator.service_key.address
             self._send(script.delay, lambda: duties.accept_report(chain, *report))
-        elif script.action != "silent":
-            ballot = Ballot(round_, self.operator, script.vote)
-            self._send(script.delay, lambda: duties.accept_commit(chain, ballot.commit()))
-            if script.action == "vote":
-                self._to_reveal[round_] = ballot, script.reveal_delay
+        if script.action == "silent" or (script.action == "report" and script.commits_after is None):
+            return
+        ballot = Ballot(round_, self.operator, script.vote)
+        self._send(
+            script.delay + (script.commits_after or 0), lambda: duties.accept_commit(chain, ballot.commit())
+        )
+        if script.action != "commit":
+            self._to_reveal[round_] = ballot, script.reveal_delay
 
-    def _send(self, delay: int, rule: Callable[[], Effect]) -> None:
+    def _send(self, delay: int, rule: Rule) -> None:
         if delay:
             self._chain.at(self._chain.height + delay, lambda: self._chain.send(rule))
         else:

@@ -74,7 +74,7 @@ async def run_network(
                 task_id = net.submit(
                     task, [node.address, *(peer.address for peer in peers)] if assign else None
                 )
-                await net.blocks(20 if net.bus and not assign else 1)  # until Verifiers are selected
+                await net.selected(task_id)
                 on_event({"event": "submitted", "task_id": task_id.hex(), "worker": kind})
                 background.start(report(task_id))
                 await asyncio.sleep(every)

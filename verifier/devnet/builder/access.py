@@ -5,7 +5,7 @@ from functools import partial
 from connectrpc.code import Code
 from connectrpc.errors import ConnectError
 
-from verifier.devnet.chain.hub import NONCE
+from verifier.devnet.chain.keys import FIRST_NONCE as NONCE
 from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.state import Round
 from verifier.devnet.faults import BuilderFaults

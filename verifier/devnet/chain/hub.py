@@ -1,15 +1,17 @@
-"""The registry: accounts, service keys, bonds, model support, and jail."""
+"""The registry's state: accounts, Builders, and each node's bond, support and jail."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from verifier.devnet.chain.params import Params
-from verifier.devnet.chain.rules import Conflict, Effect, Unauthorized, demand, found, no_effect
+from verifier.devnet.chain.keys import Participant, RetiredKey
+from verifier.devnet.chain.params import BPS, Params
+from verifier.devnet.chain.rules import Effect, demand, found
 from verifier.models.profiles import ModelProfile
-from verifier.protocol.signatures import account_address
-from verifier.protocol.signed import Signed
+from verifier.protocol.framing import hash_fields, u64
 
-NONCE = 1  # names a key binding; keys are never rotated here
+Seat = tuple[bytes, int]  # a Task's id and a round
 
 
 @dataclass
@@ -21,31 +23,33 @@ class Account:
 
 
 @dataclass
-class Participant:
-    operator: str
-    service_pubkey: bytes
-    registered_height: int
-
-    def __post_init__(self) -> None:
-        self.service_address = account_address(self.service_pubkey)
-
-    def demand_signed(self, message: Signed, nonce: int) -> None:
-        demand(nonce == NONCE, "service_authorization_nonce is not current", Unauthorized)
-        demand(message.is_signed_by(self.service_pubkey), "invalid service signature", Unauthorized)
-
-
-@dataclass
 class BuilderNode(Participant):
     uri: str
     tls_pubkey_hash: bytes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Support:
     inference: bool
     verification: bool
     fresh_until_epoch: int
-    active: bool = False  # a fault-free duty has been settled
+    activated: bool = False  # a paid duty has settled, so that confirmations now renew it
+    withdrawn: bool = False  # by a revocation of the key
+
+
+@dataclass(frozen=True)
+class Unbonding:
+    id: bytes
+    amount: int
+    request_height: int
+    mature_height: int
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    epoch: int
+    height: int
+    signature: bytes
 
 
 @dataclass
@@ -56,14 +60,44 @@ class Node(Participant):
     bond: int = 0
     earlier_bond: int = 0  # what counts until `effective_epoch`
     effective_epoch: int = 0
-    liabilities: int = 0  # duties not yet settled
+    bond_version: int = 1
+    unbondings: tuple[Unbonding, ...] = ()
+    exited: bool = False
     jail_count: int = 0
     clean_duties: int = 0  # since the last jail, or the last one forgiven
     banned: bool = False
     immune: bool = False  # no such thing on the real chain: a scripted peer must outlive its faults
+    confirmed: Confirmation | None = None  # the latest
     support: dict[bytes, Support] = field(default_factory=dict)
-    confirmed: tuple[int, int, bytes] | None = None  # the latest confirmation's epoch, height and signature
-    open_duties: dict[bytes, int] = field(default_factory=dict)  # Task id to round
+    hands: set[Seat] = field(default_factory=set)  # accepted, and not yet answered
+    open_duties: dict[bytes, int] = field(default_factory=dict)  # Task id to round, until the round closes
+    liabilities: dict[Seat, int] = field(default_factory=dict)  # until the Task settles
+
+    @property
+    def reserved(self) -> int:
+        return sum(self.liabilities.values())
+
+    @property
+    def unbonding(self) -> int:
+        return sum(entry.amount for entry in self.unbondings)
+
+    def lower_bond(self, amount: int) -> None:
+        """Unlike a rise, a fall counts at once."""
+        self.bond -= min(amount, self.bond)
+        self.earlier_bond = min(self.earlier_bond, self.bond)
+        self.bond_version += 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Who may be drawn for a Task that is recorded in one epoch."""
+
+    epoch: int
+    members: frozenset[str] = frozenset()
+
+    @property
+    def id(self) -> bytes:
+        return hash_fields("DEVNET_CANDIDATE_POOL", u64(self.epoch))
 
 
 class Hub:
@@ -71,15 +105,45 @@ class Hub:
         self.params = params
         self.height = 1
         self.accounts: dict[str, Account] = {}
+        self.earnings: dict[str, int] = {}  # claimable, by operator
         self.nodes: dict[str, Node] = {}
         self.builders: dict[str, BuilderNode] = {}
+        self.departed: frozenset[str] = frozenset()  # Builders out of office, whose rows stay
         self.workers: dict[str, Participant] = {}  # only their keys matter here
         self.profiles: dict[tuple[bytes, int], ModelProfile] = {}
         self.models: dict[bytes, ModelProfile] = {}
+        self.pool = Pool(0)
+        self.key_watchers: list[Callable[[Participant], None]] = []
 
     @property
     def epoch(self) -> int:
         return self.height // self.params.epoch_length_blocks
+
+    @property
+    def builder_set(self) -> tuple[str, ...]:
+        return tuple(address for address in self.builders if address not in self.departed)
+
+    def snapshot(self) -> Self:
+        """A copy that later blocks do not change."""
+        past = copy(self)
+        past.accounts = {address: copy(account) for address, account in self.accounts.items()}
+        past.builders = {address: copy(builder) for address, builder in self.builders.items()}
+        past.earnings, past.nodes = dict(self.earnings), {}
+        for operator, node in self.nodes.items():
+            own = past.nodes[operator] = copy(node)
+            own.support, own.hands = dict(node.support), set(node.hands)
+            own.open_duties, own.liabilities = dict(node.open_duties), dict(node.liabilities)
+        return past
+
+    def begin_block(self) -> None:
+        """Rotations and the epoch's pool come before the block's transactions."""
+        self.height += 1
+        for node in self.nodes.values():
+            if node.pending and node.pending.effective_height <= self.height:
+                self.replace_key(node, node.pending.service_pubkey)
+        if self.epoch != self.pool.epoch:
+            able = [node for node in self.nodes.values() if node.is_active and self.effective_bond(node)]
+            self.pool = Pool(self.epoch, frozenset(node.operator for node in able))
 
     def add_profile(self, model: ModelProfile) -> None:
         self.profiles[model.profile.model_id, model.profile.profile_version] = model
@@ -88,101 +152,68 @@ class Hub:
     def fund(self, address: str, amount: int) -> None:
         self.accounts.setdefault(address, Account(len(self.accounts))).balance += amount
 
+    def debit(self, address: str, amount: int) -> Effect:
+        balance = self.accounts[address].balance if address in self.accounts else 0
+        demand(balance >= amount, f"spendable balance {balance} is below {amount}: insufficient funds")
+        return lambda: self.fund(address, -amount)
+
     def node(self, operator: str) -> Node:
         return found(self.nodes.get(operator), f"cortex node {operator}")
 
-    def enrol(self, operator: str, service_pubkey: bytes, bond: int = 0) -> Node:
-        """As in a genesis file: the bond is in effect at once."""
-        node = self.nodes[operator] = Node(operator, service_pubkey, self.height, len(self.nodes), bond)
+    def living_node(self, operator: str) -> Node:
+        """An operator that has withdrawn its whole bond keeps only its bond's row."""
+        node = self.node(operator)
+        return found(None if node.exited else node, f"cortex node {operator}")
+
+    def enrol(self, operator: str, service_pubkey: bytes, bond: int) -> Node:
+        """As in a genesis file: bonded, in the pool and declared for every model, all at once."""
+        node = Node(operator, service_pubkey, self.height, len(self.nodes), bond, bond)
+        node.support = dict.fromkeys(self.models, Support(False, True, self.renewal))
+        self.nodes[operator] = node
+        self.pool = replace(self.pool, members=self.pool.members | {operator})
         return node
+
+    def replace_key(self, participant: Participant, service_pubkey: bytes) -> None:
+        participant.previous = RetiredKey(participant.service_pubkey, participant.nonce, self.height)
+        participant.service_pubkey, participant.nonce = service_pubkey, participant.nonce + 1
+        participant.pending, participant.revoked_height = None, 0
+        self.announce_key(participant)
+
+    def announce_key(self, participant: Participant) -> None:
+        for watcher in self.key_watchers:
+            watcher(participant)
 
     def effective_bond(self, node: Node) -> int:
         return node.bond if self.epoch >= node.effective_epoch else node.earlier_bond
 
-    def reserved(self, node: Node) -> int:
-        return node.liabilities * self.params.min_task_liability
+    def free_bond(self, node: Node) -> int:
+        return self.effective_bond(node) - node.reserved
+
+    def liability(self, node: Node, order_value: int) -> int:
+        """What one selection reserves."""
+        params = self.params
+        covered = -(-order_value * params.task_liability_order_coverage_bps // BPS)
+        slashable = self.effective_bond(node) * params.objective_forgery_slash_bps // BPS
+        return 0 if node.immune else max(params.min_task_liability, covered, slashable)
+
+    @property
+    def renewal(self) -> int:
+        """The epoch at which support that is declared or renewed now will lapse."""
+        return self.epoch + self.params.support_window_epochs
 
     def fresh_support(self, node: Node, model_id: bytes) -> Support | None:
         support = node.support.get(model_id)
-        return support if support and self.epoch < support.fresh_until_epoch else None
+        is_fresh = support and not support.withdrawn and self.epoch < support.fresh_until_epoch
+        return support if is_fresh else None
 
-    def may_verify(self, node: Node, model_id: bytes) -> bool:
+    def may_verify(self, node: Node, model_id: bytes, order_value: int = 0) -> bool:
         support, bond = self.fresh_support(node, model_id), self.effective_bond(node)
-        has_room = bond - self.reserved(node) >= self.params.min_task_liability
-        bonded = bond >= self.params.service_bond_min_initial and has_room
-        return support is not None and support.verification and bonded and not node.banned
-
-    def stake(self, operator: str, amount: int, new_service_pubkey: bytes | None = None) -> Effect:
-        """Register, if a service key is given, or else top up. Either counts from the next epoch."""
-        if new_service_pubkey is None:
-            demand(not self.node(operator).banned, "operator is tombstoned")
-            demand(amount > 0, "amount must be positive")
-        else:
-            demand(operator not in self.nodes, "operator is already registered")
-            taken = any(node.service_pubkey == new_service_pubkey for node in self.nodes.values())
-            demand(not taken, "service key is already bound to another operator")
-            least = self.params.service_bond_min_initial
-            demand(amount >= least, f"initial service bond is below {least}")
-        account = self.accounts[operator]
-        demand(account.balance >= amount, f"balance {account.balance} is below {amount}: insufficient funds")
-
-        def apply() -> None:
-            node = self.enrol(operator, new_service_pubkey) if new_service_pubkey else self.nodes[operator]
-            account.balance -= amount
-            node.earlier_bond, node.effective_epoch = self.effective_bond(node), self.epoch + 1
-            node.bond += amount
-
-        return apply
-
-    def declare(self, operator: str, model_id: bytes, *, inference: bool, verification: bool) -> Effect:
-        node = self.node(operator)
-        found(self.models.get(model_id), f"model {model_id.hex()}")
-        demand(not node.banned, "operator is tombstoned")
-        demand(inference or verification, "at least one capability is required")
-
-        def apply() -> None:
-            if support := self.fresh_support(node, model_id):  # declaring again renews nothing
-                support.inference, support.verification = inference, verification
-            else:
-                node.support[model_id] = Support(inference, verification, self._renewal)
-
-        return apply
-
-    def confirm(self, operator: str, epoch: int, models: Sequence[bytes], signature: bytes) -> Effect:
-        """A support confirmation, whose signature the caller has checked."""
-        node = self.node(operator)
-        demand(epoch == self.epoch, f"epoch_index {epoch} is not the current epoch {self.epoch}")
-        demand(models and list(models) == sorted(set(models)), "supported_models must strictly ascend")
-        if node.confirmed and node.confirmed[0] == epoch:
-            demand(node.confirmed[2] == signature, "conflicting daily support confirmation", Conflict)
-            return no_effect
-        supports = [found(self.fresh_support(node, model), "declared model support") for model in models]
-
-        def apply() -> None:
-            node.confirmed = epoch, self.height, signature
-            for support in supports:
-                if support.active:
-                    support.fresh_until_epoch = self._renewal
-
-        return apply
-
-    def punish(self, node: Node) -> None:
-        if node.immune:
-            return
-        node.jail_count += 1
-        node.clean_duties = 0
-        node.banned |= node.jail_count >= self.params.tombstone_jail_count_threshold
-
-    def credit(self, node: Node, model_id: bytes) -> None:
-        """A fault-free duty renews support, and counts towards forgiving one jail."""
-        if support := self.fresh_support(node, model_id):
-            support.active, support.fresh_until_epoch = True, self._renewal
-        if node.jail_count and not node.banned:
-            node.clean_duties += 1
-            if node.clean_duties >= self.params.jail_clear_normal_action_count:
-                node.jail_count -= 1
-                node.clean_duties = 0
-
-    @property
-    def _renewal(self) -> int:
-        return self.epoch + self.params.support_window_epochs
+        return (
+            node.is_active
+            and not node.banned
+            and support is not None
+            and support.verification
+            and bond >= self.params.service_bond_min_initial
+            and node.unbonding < bond
+            and self.free_bond(node) >= self.liability(node, order_value)
+        )

@@ -2,18 +2,16 @@
 
 import re
 
-from verifier.devnet.chain.duties import POOL_SNAPSHOT_ID
-from verifier.devnet.chain.hub import NONCE, Node, Participant
+from verifier.devnet.chain.hub import Node
+from verifier.devnet.chain.keys import Participant
 from verifier.devnet.chain.machine import Chain
-from verifier.devnet.chain.params import BUILDERS_PER_TASK, DENOM
 from verifier.devnet.chain.rules import Missing, demand, found
 from verifier.devnet.chain.spelling import InvalidArgument, Json, amount, base64, paged, wide
-from verifier.protocol.framing import digest, u32
+from verifier.protocol.framing import digest, hash_fields, u32
 from verifier.protocol.records import Named, Record
 
-BUILDER_SET_ID = "devnet"
 _CORTEX, _BUILDER = "PARTICIPANT_TYPE_CORTEX", "PARTICIPANT_TYPE_BUILDER"
-_ACTIVE_KEY, _ACTIVE_MODEL = "SERVICE_KEY_STATUS_ACTIVE", "MODEL_PROFILE_STATUS_ACTIVE"
+_ACTIVE_MODEL = "MODEL_PROFILE_STATUS_ACTIVE"
 
 
 def _participant_type(text: str) -> str:
@@ -22,21 +20,49 @@ def _participant_type(text: str) -> str:
     return name
 
 
+def _key_status(participant: Participant) -> str:
+    return f"SERVICE_KEY_STATUS_{'ACTIVE' if participant.is_active else 'REVOKED'}"
+
+
+def _key_history(participant: Participant) -> Json:
+    state = wide(
+        service_authorization_nonce=participant.nonce, revoked_height=participant.revoked_height or None
+    )
+    if previous := participant.previous:
+        state["previous_service_pubkey"] = base64(previous.service_pubkey)
+        state |= wide(
+            previous_service_authorization_nonce=previous.nonce,
+            previous_retired_height=previous.retired_height,
+        )
+    return state
+
+
 def current_service_key(chain: Chain, participant_type: str, operator: str) -> Json:
     hub, kind = chain.hub, _participant_type(participant_type)
     is_builder = kind == _BUILDER
-    row: Participant | None = (
-        hub.builders.get(operator) if is_builder else hub.nodes.get(operator) or hub.workers.get(operator)
-    )
-    participant = found(row, "service key binding")
+    if is_builder:
+        participant: Participant = found(hub.builders.get(operator), "service key binding")
+    else:
+        participant = hub.workers.get(operator) or hub.living_node(operator)
     binding = {
         "participant_type": kind,
         "operator_address": operator,
         "service_address": participant.service_address,
         "service_pubkey": base64(participant.service_pubkey),
-        f"{'builder' if is_builder else 'cortex'}_service_key_status": _ACTIVE_KEY,
-        **wide(service_authorization_nonce=NONCE, current_descriptor_version=int(is_builder)),
+        f"{'builder' if is_builder else 'cortex'}_service_key_status": _key_status(participant),
+        **_key_history(participant),
+        **wide(current_descriptor_version=int(is_builder)),
     }
+    if pending := participant.pending:
+        binding["pending_rotation"] = {
+            "new_service_pubkey": base64(pending.service_pubkey),
+            **wide(
+                current_service_authorization_nonce=participant.nonce,
+                next_service_authorization_nonce=participant.nonce + 1,
+                registered_height=pending.registered_height,
+                effective_height=pending.effective_height,
+            ),
+        }
     return {"binding": binding}
 
 
@@ -46,22 +72,26 @@ def service_descriptor(chain: Chain, participant_type: str, operator: str) -> Js
     endpoints = [
         {
             "endpoint_kind": f"SERVICE_ENDPOINT_KIND_{kind}",
-            "uri": builder.uri + path,
+            "uri": builder.uri,
             "protocol_version": "v1",
             "tls_pubkey_hash": builder.tls_pubkey_hash,
         }
-        for kind, path in (("NEXUS_GRPC", ""), ("HEALTH_HTTPS", "/healthz"))
+        for kind in ("NEXUS_GRPC", "OBJECT_GATEWAY_HTTPS", "HEALTH_HTTPS")
     ]
     named = {"participant_type": _BUILDER, "operator_address": operator}
     return {"descriptor": {**named, **wide(descriptor_version=1), "endpoints": endpoints}}
 
 
-def builder_set(chain: Chain, height: int = 0, set_id: str = BUILDER_SET_ID) -> Json:
-    demand(set_id == BUILDER_SET_ID and height <= chain.height, "builder set not found", Missing)
-    members = list(chain.hub.builders)
-    return {
-        "set": {"builder_set_id": set_id, "active_builders": members, "active_builder_count": len(members)}
-    }
+def builder_set_names(members: tuple[str, ...]) -> Json:
+    set_hash = hash_fields("DEVNET_BUILDER_SET", *map(str.encode, members))
+    return {"builder_set_id": f"devnet-{set_hash[:4].hex()}", "builder_set_hash": set_hash}
+
+
+def builder_set(chain: Chain, height: int) -> Json:
+    """The set now in office answers for every past height."""
+    demand(height <= chain.height, "builder set not found", Missing)
+    members = chain.hub.builder_set
+    return {"set": {**builder_set_names(members), "active_builders": members, **wide(effective_height=1)}}
 
 
 def _spelt(value: object, name: str = "") -> object:
@@ -94,22 +124,32 @@ def profile(chain: Chain, model_id: bytes, version: int) -> Json:
 
 def model(chain: Chain, model_id: bytes) -> Json:
     known = found(chain.hub.models.get(model_id), "model")
-    source = known.manifest.source.model_dump(include={"provider", "repo_id"})
-    latest = max(version for known_id, version in chain.hub.profiles if known_id == model_id)
-    return {
-        "model": {"model_id": model_id, **source, "status": _ACTIVE_MODEL, "latest_profile_version": latest}
+    state = {
+        "model_id": model_id,
+        **known.manifest.source.model_dump(include={"provider", "repo_id"}),
+        "status": _ACTIVE_MODEL,
+        "latest_profile_version": max(version for one, version in chain.hub.profiles if one == model_id),
+        **wide(support_min_stake=chain.params.service_bond_min_initial),
     }
+    return {"model": state}
+
+
+def models(chain: Chain, page_token: bytes = b"", limit: int = 0) -> Json:
+    ids, page = paged([(one, one) for one in sorted(chain.hub.models)], page_token, limit)
+    return {"models": [model(chain, model_id)["model"] for model_id in ids], "page": page}
 
 
 def model_support(chain: Chain, operator: str, model_id: bytes) -> Json:
     node = chain.hub.node(operator)
     support = found(node.support.get(model_id), "model support")
     fresh = chain.hub.fresh_support(node, model_id) is not None
+    activation = "VERIFIER_ASSIGNED_VALID" if support.activated else "NONE"
     state = {
         "operator_address": operator,
         "model_id": model_id,
         "declared_support": fresh,
-        "support_active": fresh and support.active and not node.jail_count,  # it may still be drawn
+        "support_active": fresh and support.activated and not node.jail_count,  # it may still be drawn
+        "activation_kind": f"MODEL_SUPPORT_ACTIVATION_KIND_{activation}",
         "suspend_reason": f"MODEL_SUPPORT_SUSPEND_REASON_{'JAIL' if node.jail_count else 'NONE'}",
         **wide(support_fresh_until_epoch=support.fresh_until_epoch),
     }
@@ -123,13 +163,20 @@ def model_capability(chain: Chain, operator: str, model_id: bytes) -> Json:
 
 
 def _bond_status(chain: Chain, node: Node) -> str:
-    if node.jail_count:
-        return "TOMBSTONED" if node.banned else "JAILED"
-    return "ACTIVE" if chain.hub.effective_bond(node) else "REGISTERED"
+    for holds, status in (
+        (node.banned, "TOMBSTONED"),
+        (node.exited, "EXITED"),
+        (not node.bond, "UNBONDING"),
+        (node.jail_count, "JAILED"),
+        (chain.hub.effective_bond(node), "ACTIVE"),
+    ):
+        if holds:
+            return status
+    return "REGISTERED"
 
 
 def service_bond(chain: Chain, operator: str) -> Json:
-    hub, node = chain.hub, chain.hub.node(operator)
+    node = chain.hub.node(operator)
     bond = {
         "operator_address": operator,
         "status": f"SERVICE_BOND_STATUS_{_bond_status(chain, node)}",
@@ -137,28 +184,58 @@ def service_bond(chain: Chain, operator: str) -> Json:
         "normal_action_count_since_jail": node.clean_duties,
         **wide(
             active_bond=node.bond,
-            effective_active_bond=hub.effective_bond(node),
-            reserved_liability=hub.reserved(node),
-            pending_unbonding_total=0,
+            effective_active_bond=node.earlier_bond,  # which means nothing from effective_bond_epoch on
+            reserved_liability=node.reserved,
+            pending_unbonding_total=node.unbonding,
+            bond_version=node.bond_version,
             effective_bond_epoch=node.effective_epoch,
         ),
     }
     return {"bond": bond}
 
 
+def unbondings(chain: Chain, operator: str, status: int, page_token: bytes = b"", limit: int = 0) -> Json:
+    demand(status in (1, 2), "status must be OPEN or MATURE", InvalidArgument)
+    node, mature = chain.hub.nodes.get(operator), status == 2
+    listed = [
+        one for one in (node.unbondings if node else ()) if (chain.height >= one.mature_height) == mature
+    ]
+    rows, page = paged(sorted({entry.id: entry for entry in listed}.items()), page_token, limit)
+    entries = [
+        {
+            "unbonding_id": entry.id,
+            "operator_address": operator,
+            "status": f"UNBONDING_STATUS_{'MATURE' if mature else 'OPEN'}",
+            **wide(amount=entry.amount, slash_applied_amount=0),
+            **wide(request_height=entry.request_height, mature_height=entry.mature_height),
+        }
+        for entry in rows
+    ]
+    return {"entries": entries, "page": page}
+
+
+def earnings(chain: Chain, operator: str) -> Json:
+    """An unknown address has earned nothing, which is no error."""
+    earned = amount(chain.hub.earnings.get(operator, 0))
+    others = dict.fromkeys(("claimable_service_reward", "claimable_builder_reward"), amount(0))
+    return {
+        "earnings": {"address": operator, "claimable_task_fee": earned, "claimable_amount": earned, **others}
+    }
+
+
 def cortex_node(chain: Chain, operator: str) -> Json:
-    node = chain.hub.node(operator)
+    node = chain.hub.living_node(operator)
     state = {
         "schema_version": 1,
         "operator_address": operator,
         "current_service_address": node.service_address,
         "current_service_pubkey": base64(node.service_pubkey),
-        "service_key_status": _ACTIVE_KEY,
-        "active_task_liability_count": node.liabilities,
-        "pending_stage_duty_count": 0,
-        "pending_evidence_submission_count": 0,
+        "service_key_status": _key_status(node),
+        "active_task_liability_count": len(node.liabilities),
+        "pending_stage_duty_count": len(node.hands),
+        "pending_evidence_submission_count": sum(verify_round == 2 for _, verify_round in node.liabilities),
+        **_key_history(node),
         **wide(
-            service_authorization_nonce=NONCE,
             current_descriptor_version=0,
             registered_height=node.registered_height,
             updated_height=node.registered_height,
@@ -169,51 +246,23 @@ def cortex_node(chain: Chain, operator: str) -> Json:
 
 def daily_support(chain: Chain, operator: str, epoch: int) -> Json:
     latest = chain.hub.node(operator).confirmed
-    _, height, signature = found(latest if latest and latest[0] == epoch else None, "daily support")
-    state = {"operator_address": operator, "signature_digest": digest(signature)}
-    return {"support": state | wide(epoch=epoch, accepted_height=height)}
-
-
-def _pool(chain: Chain) -> list[Node]:
-    return [node for node in chain.hub.nodes.values() if chain.hub.effective_bond(node) and not node.banned]
+    confirmed = found(latest if latest and latest.epoch == epoch else None, "daily support")
+    state = {"operator_address": operator, "signature_digest": digest(confirmed.signature)}
+    return {"support": state | wide(epoch=epoch, accepted_height=confirmed.height)}
 
 
 def candidate_pool(chain: Chain) -> Json:
-    snapshot = {"snapshot_id": POOL_SNAPSHOT_ID, "active_count": len(_pool(chain))}
-    return {"snapshot": snapshot | wide(epoch=chain.hub.epoch)}
+    pool = chain.hub.pool
+    return {"snapshot": {"snapshot_id": pool.id, "active_count": len(pool.members), **wide(epoch=pool.epoch)}}
 
 
-def pool_members(chain: Chain, snapshot_id: bytes, page_token: bytes, limit: int) -> Json:
-    demand(snapshot_id == POOL_SNAPSHOT_ID, "candidate pool snapshot not found", Missing)
-    nodes, page = paged([(u32(node.slot), node) for node in _pool(chain)], page_token, limit)
-    members = [
-        {"slot": node.slot, "operator_address": node.operator, **wide(slot_version=1)} for node in nodes
-    ]
-    return {"members": members, "page": page}
+def pool_member(node: Node) -> Json:
+    return {"operator_address": node.operator, "slot": node.slot, **wide(slot_version=1)}
 
 
-def params(chain: Chain) -> Json:
-    own = chain.params
-    proposals = wide(
-        open_verify_builder_proposal_window_blocks=own.open_verify_builder_proposal_window_blocks
-    )
-    groups = {
-        "schema_version": 2,
-        "epoch": wide(epoch_length_blocks=own.epoch_length_blocks, delta_w_blocks=own.delta_w_blocks),
-        "support": {"support_window_epochs": own.support_window_epochs},
-        "builder": {"builders_per_task": BUILDERS_PER_TASK, **proposals},
-        "service": {
-            "jail_clear_normal_action_count": own.jail_clear_normal_action_count,
-            "tombstone_jail_count_threshold": own.tombstone_jail_count_threshold,
-            "service_bond_min_initial": amount(own.service_bond_min_initial),
-            "min_task_liability": amount(own.min_task_liability),
-            "objective_forgery_slash_bps": 0,
-            "task_liability_order_coverage_bps": 10_000,
-            **wide(max_service_material_expiry_blocks=own.max_service_material_expiry_blocks),
-        },
-        "phase0": {
-            "business_denom": DENOM,
-            **wide(min_fee_per_gas_numerator=own.min_fee_per_gas, min_fee_per_gas_denominator=1),
-        },
-    }
-    return {"params": groups, "meta": wide(params_version=1, updated_height=1)}
+def pool_members(chain: Chain, snapshot_id: bytes, page_token: bytes = b"", limit: int = 0) -> Json:
+    pool = chain.hub.pool
+    demand(snapshot_id == pool.id, "candidate pool snapshot not found", Missing)
+    rows = [(u32(node.slot), node) for node in chain.hub.nodes.values() if node.operator in pool.members]
+    nodes, page = paged(rows, page_token, limit)
+    return {"members": [pool_member(node) for node in nodes], "page": page}

@@ -1,47 +1,54 @@
-"""Blocks, and the life of a Task from its Worker's receipt to its terminal summary. No clock, no network."""
+"""Blocks, and the life of a Task from its dispatch to its terminal summary. No clock, no network."""
 
-import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 
+from verifier.devnet.chain import draws
 from verifier.devnet.chain.hub import Hub
-from verifier.devnet.chain.params import VERIFIERS_PER_ROUND, WINDOW_MAX, WINDOW_MIN, WINDOW_RATIO_PPM, Params
-from verifier.devnet.chain.rules import Effect, Refused, demand, found
-from verifier.devnet.chain.state import EXPLICIT, Clock, Conduct, Round, Task
+from verifier.devnet.chain.params import Params
+from verifier.devnet.chain.rules import Effect, Refused, Rule, all_of, demand, found, no_effect
+from verifier.devnet.chain.settlement import settle
+from verifier.devnet.chain.state import EXPLICIT, Clock, Round, Task, Terms
 from verifier.protocol.facts import TaskFacts
 from verifier.protocol.judgment import RoundOutcome, close_round, quorum
-from verifier.protocol.values import SCALE
 
 _UNAVAILABLE = RoundOutcome("VERIFY_UNAVAILABLE", "INSUFFICIENT_VERIFIER")
-_NOBODY = RoundOutcome("VERIFY_FAILED", "INSUFFICIENT_VERIFIER")
 
 
 class Event(Enum):
     OPENED = auto()  # for handraises; a round whose Verifiers are assigned directly skips this and DRAWN
     DRAWN = auto()
     SELECTED = auto()
+    DESERTED = auto()  # the draw selected nobody, and the round will idle until its assignment deadline
     REVEALING = auto()
     CLOSED = auto()
+    SETTLED = auto()
     PRUNED = auto()  # evidence retention is over
 
 
 class Chain:
     def __init__(self, params: Params) -> None:
-        self.params = params
         self.hub = Hub(params)
+        self.params_version = 0
         self.tasks: dict[bytes, Task] = {}
         self.watchers: list[Callable[[Event, Round], None]] = []
         self.refusals: deque[tuple[int, Refused]] = deque(maxlen=100)  # of relayed messages, by height
-        self._mempool: list[Callable[[], Effect]] = []
+        self._mempool: list[Rule] = []
         # A block touches only what is due in it, however many Tasks there have been.
         self._due: defaultdict[int, list[Effect]] = defaultdict(list)
+
+    @property
+    def params(self) -> Params:
+        """What a new Task would freeze."""
+        return self.hub.params
 
     @property
     def height(self) -> int:
         return self.hub.height
 
-    def send(self, rule: Callable[[], Effect]) -> None:
+    def send(self, rule: Rule) -> None:
         """Queue a message. It is checked, and takes effect, in the next block."""
         self._mempool.append(rule)
 
@@ -51,7 +58,7 @@ class Chain:
         self._due[height].append(effect)
 
     def step(self) -> None:
-        self.hub.height += 1
+        self.hub.begin_block()
         included, self._mempool = self._mempool, []
         for rule in included:
             try:
@@ -61,41 +68,102 @@ class Chain:
         for effect in self._due.pop(self.height, ()):
             effect()
 
+    def reset(self) -> None:
+        """A new genesis, which keeps the participants, their bonds and their balances."""
+        hub, nodes = self.hub, list(self.hub.nodes.values())
+        self.tasks.clear()
+        self._mempool.clear()
+        self._due.clear()
+        hub.height, hub.nodes, hub.earnings = 1, {}, {}
+        for node in nodes:
+            hub.enrol(node.operator, node.service_pubkey, node.bond).immune = node.immune
+        for account in hub.accounts.values():
+            account.sequence = 0
+
+    def find(self, task_id: bytes) -> Task | None:
+        """A Task, even one of which only the terminal summary is left."""
+        return self.tasks.get(task_id)
+
     def task(self, task_id: bytes) -> Task:
         """A Task whose details are still kept."""
-        task = self.tasks.get(task_id)
-        return found(None if task and task.compacted_height else task, f"task {task_id.hex()}")
+        task = self.find(task_id)
+        return found(None if task and task.compacted_height else task, f"task 0x{task_id.hex()}")
 
     def round(self, task_id: bytes, verify_round: int) -> Round:
-        return found(self.task(task_id).rounds.get(verify_round), f"verification round {verify_round}")
+        """Round 1 exists from the Worker's receipt."""
+        round_ = self.task(task_id).rounds.get(verify_round)
+        is_open = round_ and round_.clock.opened <= self.height
+        return found(round_ if is_open else None, f"verification round {verify_round}")
 
-    def accept_receipt(self, facts: TaskFacts, verifiers: Sequence[str] | None = None) -> Effect:
-        """Open round 1. With `verifiers` there are no handraises; if it is empty, they are drawn at once."""
+    def record(
+        self,
+        facts: TaskFacts,
+        verifiers: Sequence[str] | None = None,
+        *,
+        dispatcher: int = 0,
+        receipt_delay: int = 0,
+    ) -> Effect:
+        """A Builder's record of the dispatch, and `receipt_delay` blocks later the Worker's receipt.
+
+        With `verifiers` there are no handraises. If it is empty, they are drawn at once from the eligible.
+        """
+        hub, members = self.hub, self.hub.builder_set
         demand(facts.chain_id == self.params.chain_id, f"the Task is for chain {facts.chain_id!r}")
         demand(facts.task_id not in self.tasks, "the Task already exists")
-        found(self.hub.profiles.get((facts.model_id, facts.profile_version)), "the Task's Profile")
+        model = found(hub.profiles.get((facts.model_id, facts.profile_version)), "the Task's Profile")
         self._demand_assignable(verifiers, {facts.worker_address})
+        first = dispatcher % len(members)
 
         def apply() -> None:
-            task = self.tasks[facts.task_id] = Task({})
-            self._open(task, facts.replace(verify_round=1), {facts.worker_address}, verifiers)
+            terms = Terms(
+                record_height=self.height,
+                params=self.params,
+                params_version=self.params_version,
+                profile=model.profile,
+                builders=members[first:] + members[:first],
+                builder_set=members,
+                pool=hub.pool,
+                generated_token_count=facts.generated_token_count,
+            )
+            clock = Clock.of(self.params, 1, self.height + receipt_delay)
+            round_ = Round(facts.replace(verify_round=1), terms, clock)
+            self.tasks[facts.task_id] = Task({1: round_})
+            accept_receipt = partial(self._open, round_, {facts.worker_address}, verifiers)
+            self.at(clock.opened, accept_receipt) if receipt_delay else accept_receipt()
 
         return apply
 
-    def challenge(self, task_id: bytes, verifiers: Sequence[str] | None = None) -> Effect:
+    def challenge(
+        self,
+        task_id: bytes,
+        verifiers: Sequence[str] | None = None,
+        *,
+        opener: str | None = None,
+        max_debit: int = 0,
+    ) -> Effect:
+        """Open round 2, without asking whether anyone is left to serve it. With no `opener` it is free."""
         task = self.task(task_id)
         demand(task.rounds[1].verdict in EXPLICIT, "only a closed round with PASS or FAIL can be challenged")
         demand(2 not in task.rounds, "the Task has been challenged already")
-        demand(not task.rounds_closed_height, "the challenge window has closed")
-        excluded = {task.facts.worker_address, *task.rounds[1].selected}
+        is_open = self.height <= task.challenge_close_height and not task.rounds_closed_height
+        demand(is_open, "the challenge window has closed")
+        excluded, lock = {task.facts.worker_address, *task.rounds[1].selected}, task.terms.challenge_lock
         self._demand_assignable(verifiers, excluded)
-        return lambda: self._open(task, task.facts.replace(verify_round=2), excluded, verifiers)
+        demand(not opener or lock <= max_debit, f"max_total_debit is below the required lock {lock}")
+
+        def apply() -> None:
+            clock = Clock.of(task.terms.params, 2, self.height)
+            task.rounds[2] = Round(task.facts.replace(verify_round=2), task.terms, clock)
+            task.challenger = opener
+            self._open(task.rounds[2], excluded, verifiers)
+
+        return all_of(self.hub.debit(opener, lock) if opener else no_effect, apply)
 
     def begin_reveal(self, round_: Round) -> None:
         round_.reveal_height = self.height
-        in_round_1 = self.height + self.params.reveal_window_blocks
+        in_round_1 = self.height + round_.terms.params.reveal_window_blocks
         round_.reveal_deadline = in_round_1 if round_.number == 1 else round_.verify_deadline
-        self.at(round_.reveal_deadline, lambda: self.close(round_))
+        self.at(round_.reveal_deadline, partial(self.close, round_))
         self._emit(Event.REVEALING, round_)
 
     def close(self, round_: Round, outcome: RoundOutcome | None = None) -> None:
@@ -104,122 +172,99 @@ class Chain:
         votes = {round_.selected.index(operator): vote for operator, vote in round_.votes.items()}
         round_.outcome = outcome or close_round(len(round_.selected), votes)
         round_.closed_height = self.height
-        task = self.tasks[round_.facts.task_id]
         for operator in round_.selected:
             del self.hub.nodes[operator].open_duties[round_.facts.task_id]
-        if round_.number == 1 and round_.verdict in EXPLICIT:
-            task.challenge_close_height = self.height + self.params.challenge_open_window_blocks
-            self.at(task.challenge_close_height, lambda: None if 2 in task.rounds else self._end_rounds(task))
-        else:
-            self._end_rounds(task)
         self._emit(Event.CLOSED, round_)
+        self._end_rounds(self.tasks[round_.facts.task_id])
 
     def _demand_assignable(self, verifiers: Sequence[str] | None, excluded: set[str]) -> None:
         demand(len(set(verifiers or ())) == len(verifiers or ()), "a Verifier is named twice")
         for operator in verifiers or ():
-            demand(not self.hub.node(operator).banned, f"{operator} is tombstoned")
+            demand(not self.hub.living_node(operator).banned, f"{operator} is tombstoned")
             demand(operator not in excluded, f"{operator} has already had a part in this Task")
 
-    def _open(
-        self, task: Task, facts: TaskFacts, excluded: set[str], verifiers: Sequence[str] | None
-    ) -> None:
-        hub = self.hub
-        eligible = [name for name, node in hub.nodes.items() if hub.may_verify(node, facts.model_id)]
-        round_ = task.rounds[facts.verify_round] = Round(
-            facts,
-            hub.profiles[facts.model_id, facts.profile_version].profile,
-            tuple(hub.builders),
-            Clock.of(self.params, facts.verify_round, self.height),
-            [operator for operator in eligible if operator not in excluded],
-        )
-        clock = round_.clock
-        self.at(clock.assignment_deadline, lambda: None if round_.selected else self._give_up(round_))
+    def _open(self, round_: Round, excluded: set[str], verifiers: Sequence[str] | None) -> None:
+        candidates = [operator for operator in self.hub.nodes if operator not in excluded]
+        round_.eligible = [one for one in candidates if draws.is_eligible(self.hub, round_, one)]
         if verifiers is None:
-            self.at(clock.window_drawn, lambda: self._draw_window(round_))
-            self.at(clock.selection, lambda: self._draw_verifiers(round_))
+            self.at(round_.clock.window_drawn, partial(self._draw_window, round_))
+            self.at(round_.clock.selection, partial(self._select, round_))
             self._emit(Event.OPENED, round_)
-            return
-        round_.window = round_.hands = list(verifiers or round_.eligible)
-        if verifiers:
-            self._select(round_, verifiers)
         else:
-            self._draw_verifiers(round_)
-
-    def _give_up(self, round_: Round) -> None:
-        self.close(round_, _NOBODY if round_.number == 1 else _UNAVAILABLE)
+            round_.clock = round_.clock.without_handraises()
+            round_.window = round_.hands = list(verifiers or round_.eligible)
+            self._select(round_, verifiers)
 
     def _draw_window(self, round_: Round) -> None:
-        eligible = round_.eligible
-        size = min(max(WINDOW_MIN, len(eligible) * WINDOW_RATIO_PPM // SCALE), WINDOW_MAX, len(eligible))
-        round_.window = _beacon(round_, b"window").sample(eligible, size)
+        round_.window = draws.draw_window(round_)
         self._emit(Event.DRAWN, round_)
 
-    def _draw_verifiers(self, round_: Round) -> None:
-        """A weighted draw without replacement, in which each jail halves a node's weight."""
-        hub, beacon = self.hub, _beacon(round_, b"selection")
-        nodes = [node for name, node in hub.nodes.items() if name in round_.hands]
-        able = [node for node in nodes if hub.may_verify(node, round_.facts.model_id)]
-        able.sort(key=lambda node: beacon.expovariate(1) * 2 ** min(node.jail_count, 64))
-        if len(able) >= VERIFIERS_PER_ROUND:
-            self._select(round_, [node.operator for node in able[:VERIFIERS_PER_ROUND]])
-
-    def _select(self, round_: Round, verifiers: Sequence[str]) -> None:
-        params = self.params
+    def _select(self, round_: Round, named: Sequence[str] = ()) -> None:
+        hub, params = self.hub, round_.terms.params
+        if not (verifiers := named or draws.draw_verifiers(hub, round_)):
+            self.at(round_.clock.assignment_deadline, partial(self._give_up, round_))
+            self._emit(Event.DESERTED, round_)
+            return
+        self._release_hands(round_)
         round_.selected, round_.selected_height = tuple(verifiers), self.height
         if round_.number == 1:
             round_.commit_deadline = self.height + params.commit_window_blocks
             round_.verify_deadline = self.height + params.collection_window_blocks
         else:
-            round_.commit_deadline = self.height + params.challenge_commit_window_blocks
+            round_.commit_deadline = round_.clock.assignment_deadline
             round_.verify_deadline = round_.commit_deadline + params.challenge_reveal_window_blocks
-        for operator in verifiers:
-            node = self.hub.nodes[operator]
+        for node in (hub.nodes[operator] for operator in verifiers):
             node.open_duties[round_.facts.task_id] = round_.number
-            node.liabilities += 1
-        self.at(round_.commit_deadline, lambda: self._end_commits(round_))
+            node.liabilities[round_.seat] = hub.liability(node, round_.terms.order_value)
+        self.at(round_.commit_deadline, partial(self._end_commits, round_))
         self._emit(Event.SELECTED, round_)
+
+    def _release_hands(self, round_: Round) -> None:
+        for operator in round_.hands:
+            self.hub.nodes[operator].hands.discard(round_.seat)
+
+    def _give_up(self, round_: Round) -> None:
+        self._release_hands(round_)
+        self.close(round_, _UNAVAILABLE)
 
     def _end_commits(self, round_: Round) -> None:
         if round_.reveal_height:
             return
         if round_.reports_confirm_unavailability():
             round_.unavailable = True
-            self.close(round_, _UNAVAILABLE if round_.number == 1 else None)
+            self.close(round_, _UNAVAILABLE)
         elif len(round_.commits) < quorum(len(round_.selected)):
             self.close(round_)
         else:
             self.begin_reveal(round_)
 
     def _end_rounds(self, task: Task) -> None:
+        """When no round is open, and neither a challenge nor value evidence can still come."""
+        if task.rounds_closed_height or not task.latest.closed_height:
+            return
+        if (last := max(task.challenge_close_height, task.evidence_close_height)) > self.height:
+            self.at(last, partial(self._end_rounds, task))
+            return
         task.rounds_closed_height = self.height
-        self.at(self.height + self.params.settle_margin_blocks, lambda: self._settle(task))
+        if task.rounds[1].selected:
+            self.at(self.height + task.terms.params.settle_margin_blocks, partial(self._settle, task))
+        else:
+            self._settle(task)
 
     def _settle(self, task: Task) -> None:
-        """Faults and credit count only now, which can be a whole challenge window after the round closed."""
         task.finality_height = self.height
-        overturned = task.rounds[1].cluster if task.challenge_outcome == "DIVERGED" else []
+        settle(self.hub, task)
+        self.at(self.height + task.terms.params.max_evidence_retention_blocks, partial(self._compact, task))
         for round_ in task.rounds.values():
-            for operator in round_.selected:
-                node, conduct = self.hub.nodes[operator], round_.conduct(operator)
-                node.liabilities -= 1
-                if conduct.is_fault or operator in overturned:
-                    self.hub.punish(node)
-                elif conduct == Conduct.REVEALED:
-                    self.hub.credit(node, task.facts.model_id)
-        self.at(self.height + self.params.max_evidence_retention_blocks, lambda: self._compact(task))
+            self._emit(Event.SETTLED, round_)
 
     def _compact(self, task: Task) -> None:
         task.compacted_height = self.height
         for round_ in task.rounds.values():
             self._emit(Event.PRUNED, round_)
-        forgotten = self.height + self.params.task_terminal_summary_retention_blocks
-        self.at(forgotten, lambda: self.tasks.__delitem__(task.facts.task_id))
+        forgotten = self.height + task.terms.params.task_terminal_summary_retention_blocks
+        self.at(forgotten, partial(self.tasks.__delitem__, task.facts.task_id))
 
     def _emit(self, event: Event, round_: Round) -> None:
         for watcher in self.watchers:
             watcher(event, round_)
-
-
-def _beacon(round_: Round, purpose: bytes) -> random.Random:
-    """Seeded by the Task, so that a seeded run draws the same Verifiers each time."""
-    return random.Random(round_.facts.task_id + bytes([round_.number]) + purpose)

@@ -1,150 +1,145 @@
-"""The REST gateway: routes, and errors with gRPC codes."""
+"""The REST gateway: the routes that a node reads, and errors with their gRPC codes."""
 
+import asyncio
 import json
-from base64 import b64decode
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
+from inspect import Parameter, signature
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from verifier.devnet.chain import cosmos_views, hub_views, round_views, task_views
-from verifier.devnet.chain.machine import Chain
-from verifier.devnet.chain.rules import Missing, Refused, TooEarly, demand
-from verifier.devnet.chain.spelling import InvalidArgument, Json, read_address, read_hash, read_number
-from verifier.devnet.chain.transactions import Transactions
-from verifier.devnet.faults import ChainFaults
+from verifier.devnet.chain import cosmos_views, hub_views, params_views, round_views, spelling, task_views
+from verifier.devnet.chain.endpoints import USER, Endpoint
+from verifier.devnet.chain.rules import Missing, Refused, TooEarly, Unimplemented, demand
+from verifier.devnet.chain.spelling import InvalidArgument, Json
 
 MAX_BODY_BYTES = 1 << 20
-_TASK, _HUB = "/TrueOpen/task/v1", "/TrueOpen/hub/v1"
-_ONE = _TASK + "/task/{task_id}"
-_NODE = "/cosmos/base/tendermint/v1beta1"
+_TASK, _HUB, _TX = "/TrueOpen/task/v1", "/TrueOpen/hub/v1", "/cosmos/tx/v1beta1"
+_ONE, _BLOCKS = _TASK + "/task/{task_id}", "/cosmos/base/tendermint/v1beta1/blocks"
 View = Callable[..., Json]
 
-_VIEWS: dict[str, View] = {
+# A view names what it takes: `chain`, `endpoint`, or a field of the path, the query string or the body.
+_QUERIES: dict[str, View] = {  # the most polled come first
+    _BLOCKS + "/latest": cosmos_views.block,
     _ONE: task_views.task,
+    _TASK + "/role/{operator}/{duty}/active_tasks": task_views.active_tasks,
     _ONE + "/commit/{verify_round}/{operator}": round_views.commit,
     _ONE + "/result_receipt/{verify_round}/{operator}": round_views.result_receipt,
+    _ONE + "/data_unavailable_reports/{verify_round}": round_views.reports,
+    _ONE + "/verifier_window/{verify_round}": round_views.verifier_window,
+    _ONE + "/verification_round/{verify_round}": round_views.verification_round,
+    _ONE + "/verifier_value_evidence/{verify_round}/{operator}": round_views.value_evidence,
     _ONE + "/stage": task_views.stage,
     _ONE + "/infer_receipt": task_views.infer_receipt,
     _ONE + "/builders": task_views.builders,
-    _ONE + "/assignment": task_views.assignment,
-    _ONE + "/cleanup": task_views.cleanup,
-    _ONE + "/verifier_window/{verify_round}": round_views.verifier_window,
-    _ONE + "/verifier_assignment/{verify_round}": round_views.verifier_assignment,
-    _ONE + "/verification_round/{verify_round}": round_views.verification_round,
-    _ONE + "/data_unavailable_reports/{verify_round}": round_views.reports,
-    _TASK + "/params": task_views.params,
-    _HUB + "/params": hub_views.params,
+    _ONE + "/budget": task_views.budget,
+    _ONE + "/settlement": task_views.settlement,
+    _ONE + "/params": params_views.frozen,
+    _TASK + "/params": params_views.task_module,
+    _HUB + "/params": params_views.hub_module,
     _HUB + "/current_service_key/{participant_type}/{operator}": hub_views.current_service_key,
     _HUB + "/service_descriptor/{participant_type}/{operator}": hub_views.service_descriptor,
     _HUB + "/builder_set/by_height/{height}": hub_views.builder_set,
-    _HUB + "/builder_set/by_id/{set_id}": hub_views.builder_set,
     _HUB + "/profile/{model_id}/{version}": hub_views.profile,
     _HUB + "/model/{model_id}": hub_views.model,
+    _HUB + "/models": hub_views.models,
     _HUB + "/model_support/{operator}/{model_id}": hub_views.model_support,
     _HUB + "/model_capability/{operator}/{model_id}": hub_views.model_capability,
     _HUB + "/service_bond/{operator}": hub_views.service_bond,
+    _HUB + "/service_unbondings/{operator}": hub_views.unbondings,
+    _HUB + "/earnings/{operator}": hub_views.earnings,
     _HUB + "/cortex_node/{operator}": hub_views.cortex_node,
     _HUB + "/daily_support/{operator}/{epoch}": hub_views.daily_support,
     _HUB + "/candidate_pool/current": hub_views.candidate_pool,
     _HUB + "/candidate_pool/snapshot/{snapshot_id}/members": hub_views.pool_members,
-    _NODE + "/syncing": cosmos_views.syncing,
+    _BLOCKS + "/{height}": cosmos_views.block,
+    "/cosmos/base/node/v1beta1/config": cosmos_views.config,
     "/cosmos/auth/v1beta1/accounts/{operator}": cosmos_views.account,
-    "/cosmos/bank/v1beta1/balances/{operator}": cosmos_views.balances,
     "/cosmos/bank/v1beta1/balances/{operator}/by_denom": cosmos_views.balance,
+    _TX + "/txs/{tx_hash}": cosmos_views.transaction,
+    _TX + "/txs": cosmos_views.search,
 }
+_POSTS: dict[str, View] = {_TX + "/simulate": cosmos_views.simulate, _TX + "/txs": cosmos_views.broadcast}
 _READERS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("task_id", "model_id", "snapshot_id"), read_hash),
-    **dict.fromkeys(("verify_round", "version", "epoch", "height"), read_number),
-    "operator": read_address,
-    "tx_hash": lambda text: read_hash(text.lower()),
+    **dict.fromkeys(("task_id", "model_id", "snapshot_id"), spelling.read_hash),
+    **dict.fromkeys(("verify_round", "version", "epoch", "height"), spelling.read_number),
+    **dict.fromkeys(("status", "page", "limit"), spelling.read_number),
+    **dict.fromkeys(("page_token", "tx_bytes"), spelling.read_bytes),
+    "operator": spelling.read_address,
+    "tx_hash": spelling.read_transaction_hash,
 }
 # HTTP status and gRPC code. Anything else, such as a failed simulation, is UNKNOWN.
 _ERRORS: dict[type[Refused], tuple[int, int]] = {
+    InvalidArgument: (400, 3),
     Missing: (404, 5),
     TooEarly: (400, 9),
-    InvalidArgument: (400, 3),
+    Unimplemented: (501, 12),
 }
 
 
-def _bytes(text: object) -> bytes:
-    try:
-        return b64decode(str(text), altchars=b"-_", validate=True)
-    except ValueError:
-        raise InvalidArgument("illegal base64 data") from None
-
-
-def _arguments(request: Request, view: View) -> Json:
-    """The view's parameters say whether it takes a page or a denomination from the query string."""
-    arguments = {name: _READERS.get(name, str)(text) for name, text in request.path_params.items()}
-    if "page_token" in view.__annotations__:
-        arguments["page_token"] = _bytes(request.query_params.get("page.page_token", ""))
-        arguments["limit"] = read_number(request.query_params.get("page.limit", "0"))
-    if "denom" in view.__annotations__:
-        arguments["denom"] = request.query_params.get("denom", "")
-    return arguments
-
-
-async def _transaction_bytes(request: Request) -> bytes:
+async def read_body(request: Request) -> Json:
     body = bytearray()
     try:
         async for part in request.stream():
             body += part
             demand(len(body) <= MAX_BODY_BYTES, "the request is too large", InvalidArgument)
         fields = json.loads(body)
-        is_simulation, encoded = request.url.path.endswith("/simulate"), fields["tx_bytes"]
-    except (ValueError, KeyError, TypeError, RecursionError, ClientDisconnect):
-        raise InvalidArgument("expected a JSON object with tx_bytes") from None
-    demand(is_simulation or fields.get("mode") == "BROADCAST_MODE_SYNC", "unsupported mode", InvalidArgument)
-    return _bytes(encoded)
+    except (ValueError, RecursionError, ClientDisconnect):
+        fields = None
+    if not isinstance(fields, dict):
+        raise InvalidArgument("expected a JSON object")
+    return fields
 
 
-def gateway(
-    chain: Chain, blocks: cosmos_views.Blocks, transactions: Transactions, faults: ChainFaults
-) -> Starlette:
-    def reply(body: Json, status: int = 200) -> Response:
-        content = json.dumps(body, default=bytes.hex, separators=(",", ":"))
-        return Response(content, status, {"x-cosmos-block-height": str(chain.height)}, "application/json")
+def reply(body: Json, status: int = 200, height: int | None = None) -> Response:
+    content = json.dumps(body, default=spelling.prefixed, separators=(",", ":"))
+    headers = {} if height is None else {"x-cosmos-block-height": str(height)}
+    return Response(content, status, headers, "application/json")
 
-    def route(path: str, answer: Callable[[Request], Awaitable[Json]], method: str = "GET") -> Route:
-        async def endpoint(request: Request) -> Response:
-            try:
-                return reply(await answer(request))
-            except Refused as refusal:
-                status, code = _ERRORS.get(type(refusal), (500, 2))
-                return reply({"code": code, "message": str(refusal), "details": []}, status)
 
-        return Route(path, endpoint, methods=[method])
+def refuse(refusal: Refused, height: int | None = None) -> Response:
+    status, code = _ERRORS.get(type(refusal), (500, 2))
+    return reply({"code": code, "message": str(refusal), "details": []}, status, height)
 
-    async def query(view: View, request: Request) -> Json:
-        return view(chain, **_arguments(request, view))
 
-    async def post(view: View, request: Request) -> Json:
-        return view(transactions, await _transaction_bytes(request))
+def _is_let_in(endpoint: Endpoint, request: Request) -> bool:
+    expected = f"Basic {spelling.base64(f'{USER}:{endpoint.password}'.encode())}"
+    return endpoint.password is None or request.headers.get("authorization") == expected
 
+
+def _route(endpoint: Endpoint, path: str, view: View, method: str) -> Route:
+    parameters = signature(view).parameters
+    required = {name for name, item in parameters.items() if item.default is Parameter.empty}
+
+    async def answer(request: Request) -> Response:
+        endpoint.requests[path] += 1
+        if endpoint.delay_seconds:
+            await asyncio.sleep(endpoint.delay_seconds)
+        if not _is_let_in(endpoint, request):
+            return Response("Unauthorized", 401, {"www-authenticate": "Basic"})
+        if path.startswith(_ONE) and endpoint.forgets():
+            return refuse(Missing("task not found"))
+        chain = endpoint.history.behind(endpoint.lag_blocks)
+        claimed = max(1, chain.height + endpoint.height_offset)
+        try:
+            sent = await read_body(request) if method == "POST" else request.query_params
+            texts = {name.removeprefix("page."): text for name, text in sent.items()} | request.path_params
+            given = {name: _READERS.get(name, str)(str(texts[name])) for name in parameters if name in texts}
+            given |= {"chain": chain, "endpoint": endpoint}
+            demand(required <= given.keys(), f"missing {', '.join(required - given.keys())}", InvalidArgument)
+            return reply(view(**{name: given[name] for name in parameters if name in given}), 200, claimed)
+        except Refused as refusal:
+            return refuse(refusal, claimed)
+
+    return Route(path, answer, methods=[method])
+
+
+def gateway(endpoint: Endpoint) -> Starlette:
     async def unknown_route(_: Request, __: Exception) -> Response:
-        return reply({"code": 12, "message": "Not Implemented", "details": []}, 501)
+        return refuse(Unimplemented("Not Implemented"))
 
-    def active_tasks(_: Chain, operator: str, page_token: bytes, limit: int) -> Json:
-        node = chain.hub.nodes.get(operator)
-        breaks = faults.round_2_breaks_active_tasks and node and 2 in node.open_duties.values()
-        demand(not breaks, "active task index does not match the verifier assignment")
-        return task_views.active_tasks(chain, operator, page_token, limit)
-
-    def transaction(_: Chain, tx_hash: bytes) -> Json:
-        return cosmos_views.transaction(transactions, tx_hash)
-
-    views: dict[str, View] = {  # the most polled come first
-        _NODE + "/blocks/latest": blocks.block,
-        _TASK + "/role/{operator}/DUTY_VERIFIER/active_tasks": active_tasks,
-        **_VIEWS,
-        _NODE + "/blocks/{height}": blocks.block,
-        "/cosmos/tx/v1beta1/txs/{tx_hash}": transaction,
-    }
-    routes = [route(path, partial(query, view)) for path, view in views.items()]
-    routes.append(route("/cosmos/tx/v1beta1/simulate", partial(post, cosmos_views.simulate), "POST"))
-    routes.append(route("/cosmos/tx/v1beta1/txs", partial(post, cosmos_views.broadcast), "POST"))
+    routes = [_route(endpoint, path, view, "GET") for path, view in _QUERIES.items()]
+    routes += [_route(endpoint, path, view, "POST") for path, view in _POSTS.items()]
     return Starlette(routes=routes, exception_handlers={404: unknown_route})

@@ -1,22 +1,17 @@
 """The answers of `task.v1.Query` about one round."""
 
-from verifier.devnet.chain import round_facts
-from verifier.devnet.chain.duties import POOL_SNAPSHOT_ID
-from verifier.devnet.chain.hub import NONCE
+from verifier.devnet.chain.hub_views import pool_member
 from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.rules import Missing, TooEarly, demand, found
 from verifier.devnet.chain.spelling import Json, base64, paged, wide
 from verifier.devnet.chain.state import Round
-from verifier.protocol.framing import digest
+from verifier.protocol.framing import digest, u32, u64
+from verifier.protocol.judgment import RoundOutcome
 from verifier.protocol.messages import commit_key, report_digest
 
 
 def _scope(round_: Round) -> Json:
     return {"task_id": round_.facts.task_id, "verify_round": round_.number}
-
-
-def _place(chain: Chain, operator: str) -> Json:
-    return {"operator_address": operator, "slot": chain.hub.nodes[operator].slot, **wide(slot_version=1)}
 
 
 def _duty(round_: Round, operator: str) -> Json:
@@ -33,7 +28,7 @@ def verifier_window(chain: Chain, task_id: bytes, verify_round: int) -> Json:
         "schema_version": 1,
         **_scope(round_),
         "infer_receipt_hash": round_.facts.infer_receipt_hash,
-        "candidate_pool_snapshot_id": POOL_SNAPSHOT_ID,
+        "candidate_pool_snapshot_id": round_.terms.pool.id,
         "eligible_count": len(round_.eligible),
         "window_size": len(round_.window),
         "status": "VERIFIER_CANDIDATE_WINDOW_STATUS_V1_READY",
@@ -47,7 +42,7 @@ def verifier_window(chain: Chain, task_id: bytes, verify_round: int) -> Json:
         ),
     }
     members = [
-        {"schema_version": 1, **_scope(round_), "rank_index": rank, **_place(chain, operator)}
+        {"schema_version": 1, **_scope(round_), "rank_index": rank, **pool_member(chain.hub.nodes[operator])}
         for rank, operator in enumerate(round_.window)
     ]
     return {"window": window, "members": members}
@@ -58,7 +53,7 @@ def verifier_assignment_state(chain: Chain, round_: Round | None) -> Json | None
         return None
     return {
         **_scope(round_),
-        "selected_verifiers": [_place(chain, operator) for operator in round_.selected],
+        "selected_verifiers": [pool_member(chain.hub.nodes[operator]) for operator in round_.selected],
         "selected_verifier_count": len(round_.selected),
         "verifier_handraise_count": len(round_.hands),
         **wide(
@@ -71,11 +66,6 @@ def verifier_assignment_state(chain: Chain, round_: Round | None) -> Json | None
     }
 
 
-def verifier_assignment(chain: Chain, task_id: bytes, verify_round: int) -> Json:
-    state = verifier_assignment_state(chain, chain.round(task_id, verify_round))
-    return {"assignment": found(state, "verifier assignment")}
-
-
 def commit(chain: Chain, task_id: bytes, verify_round: int, operator: str) -> Json:
     round_ = chain.round(task_id, verify_round)
     accepted = found(round_.commits.get(operator), "verify commit")
@@ -86,6 +76,8 @@ def commit(chain: Chain, task_id: bytes, verify_round: int, operator: str) -> Js
         "status": "COMMIT_STATUS_V1_ACCEPTED",
         **wide(commit_height=accepted.height),
     }
+    if revealed := round_.reveals.get(operator):
+        state["verifier_value_root"] = revealed.message.verifier_value_root
     return {"commit": _duty(round_, operator) | state}
 
 
@@ -116,11 +108,10 @@ def result_receipt(chain: Chain, task_id: bytes, verify_round: int, operator: st
     return {"receipt": _duty(round_, operator) | state}
 
 
-def reports(chain: Chain, task_id: bytes, verify_round: int, page_token: bytes, limit: int) -> Json:
+def reports(chain: Chain, task_id: bytes, verify_round: int, page_token: bytes = b"", limit: int = 0) -> Json:
     round_ = chain.round(task_id, verify_round)
-    rows, page = paged(
-        [(operator.encode(), operator) for operator in sorted(round_.reports)], page_token, limit
-    )
+    senders = [(u32(place), one) for place, one in enumerate(round_.selected) if one in round_.reports]
+    rows, page = paged(senders, page_token, limit)
 
     def state(operator: str) -> Json:
         report, duty = round_.reports[operator], (round_.facts.chain_id, task_id, verify_round, operator)
@@ -128,39 +119,60 @@ def reports(chain: Chain, task_id: bytes, verify_round: int, page_token: bytes, 
             **_scope(round_),
             "verifier_operator_address": operator,
             "unavailable_task_builder_bitmap": base64(report.message),
-            "report_digest": report_digest(*duty, report.message, NONCE),
-            **wide(service_authorization_nonce_snapshot=NONCE, report_height=report.height),
+            "report_digest": report_digest(*duty, report.message, report.nonce),
+            **wide(service_authorization_nonce_snapshot=report.nonce, report_height=report.height),
         }
 
     return {"reports": [state(operator) for operator in rows], "page": page}
 
 
+def value_evidence(
+    chain: Chain, task_id: bytes, verify_round: int, operator: str, page_token: bytes = b"", limit: int = 0
+) -> Json:
+    round_ = chain.round(task_id, verify_round)
+    proofs = sorted(round_.contradicted.get(operator, {}).items())
+    rows, page = paged([(u64(position), proof) for position, proof in proofs], page_token, limit)
+    receipts = [
+        {
+            **_scope(round_),
+            "target_operator_address": operator,
+            "faulted_duty": f"DUTY_{'VERIFIER' if operator in round_.selected else 'WORKER'}",
+            **wide(position=proof.contradiction.position, accepted_height=proof.height),
+        }
+        for proof in rows
+        if proof.height <= chain.height
+    ]
+    return {"receipts": receipts, "page": page}
+
+
 def verification_round(chain: Chain, task_id: bytes, verify_round: int) -> Json:
+    """Round 1's row exists from selection, and round 2's from its opening."""
     task, round_ = chain.task(task_id), chain.round(task_id, verify_round)
     facts, outcome = round_.facts, round_.outcome
-    demand(round_.selected or outcome or verify_round == 2, "verification round not found", Missing)
+    demand(round_.selected or verify_round == 2, "verification round not found", Missing)
+    last_height = round_.clock.assignment_deadline + task.terms.params.challenge_reveal_window_blocks
     state = {
         **_scope(round_),
         "task_hash": facts.task_hash,
-        "round_id": round_facts.round_id(facts),
         "infer_receipt_ref": facts.infer_receipt_hash,
         "profile_execution_snapshot_hash": facts.profile_execution_snapshot_hash,
         "generation_params_digest": facts.generation_params_digest,
-        "round_effect_count": 0,
         **wide(
-            round_open_height=round_facts.open_height(round_),
-            round_close_deadline_height=round_facts.close_deadline(round_),
+            round_open_height=round_.selected_height if verify_round == 1 else round_.clock.opened,
+            round_close_deadline_height=round_.verify_deadline or last_height,
             closed_height=round_.closed_height or None,
             generated_token_count=outcome.count if outcome else 0,
         ),
     }
     if outcome:
-        state |= round_facts.closing_hashes(round_)
-        state["verdict"] = f"TASK_VERDICT_{outcome.verdict}"
-        state["failure_class"] = f"TASK_FAILURE_CLASS_{outcome.failure_class}"
-    if verify_round == 2:
-        state["prev_round_facts_hash"] = round_facts.facts_hash_or_zero(task.rounds[1])
-        state["prev_round_verdict"] = f"TASK_VERDICT_{task.rounds[1].verdict}"
-        if outcome:
-            state["round_outcome"] = f"ROUND_OUTCOME_V1_{task.challenge_outcome}"
+        state |= verdict_state(outcome)
+    if outcome and verify_round == 2:
+        state["round_outcome"] = f"ROUND_OUTCOME_V1_{task.challenge_outcome}"
     return {"round": state}
+
+
+def verdict_state(outcome: RoundOutcome) -> Json:
+    return {
+        "verdict": f"TASK_VERDICT_{outcome.verdict}",
+        "failure_class": f"TASK_FAILURE_CLASS_{outcome.failure_class}",
+    }

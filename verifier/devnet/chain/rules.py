@@ -6,6 +6,7 @@ from typing import TypeVar
 from verifier.errors import VerifierError
 
 Effect = Callable[[], None]
+Rule = Callable[[], Effect]
 Row = TypeVar("Row")
 
 
@@ -29,8 +30,20 @@ class Conflict(Refused):
     """A different message was already accepted in its place."""
 
 
+class Unimplemented(Refused):
+    """The node has no such route."""
+
+
 def no_effect() -> None:
     """What an identical repeat does."""
+
+
+def all_of(*effects: Effect) -> Effect:
+    def apply() -> None:
+        for effect in effects:
+            effect()
+
+    return apply
 
 
 def demand(holds: object, reason: str, error: type[Refused] = Refused) -> None:

@@ -1,14 +1,14 @@
-"""REST's JSON: hashes in hex, other bytes in base64, 64-bit integers as strings, enums by full name."""
+"""REST's JSON: hashes in 0x hex, other bytes in base64, 64-bit integers as strings, enums by full name."""
 
 import re
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from verifier.devnet.chain.rules import Refused
 from verifier.protocol.addresses import address_bytes
 
-Json = dict[str, Any]  # any bytes left in it are hashes, which the gateway writes as hex
+Json = dict[str, Any]  # any bytes left in it are hashes, which the gateway writes with `prefixed`
 Item = TypeVar("Item")
 DEFAULT_PAGE_LIMIT = 100
 
@@ -26,14 +26,32 @@ def amount(units: int) -> Json:
     return {"atomic_units": str(units)}
 
 
+def prefixed(data: bytes) -> str:
+    return "0x" + data.hex()
+
+
 def base64(data: bytes) -> str:
     return b64encode(data).decode()
 
 
 def read_hash(text: str) -> bytes:
-    if not re.fullmatch("[0-9a-f]{64}", text):
-        raise InvalidArgument("a Hash32 must be 64 lowercase hex digits")
+    if not re.fullmatch("0x[0-9a-f]{64}", text):
+        raise InvalidArgument("a Hash32 must be 0x and 64 lowercase hex digits")
+    return bytes.fromhex(text[2:])
+
+
+def read_transaction_hash(text: str) -> bytes:
+    """The SDK's routes have no 0x."""
+    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+        raise InvalidArgument("a transaction's hash must be 64 hex digits")
     return bytes.fromhex(text)
+
+
+def read_bytes(text: str) -> bytes:
+    try:
+        return b64decode(text, altchars=b"-_", validate=True)
+    except ValueError:
+        raise InvalidArgument("illegal base64 data") from None
 
 
 def read_number(text: str) -> int:

@@ -1,41 +1,42 @@
 """The answers of `task.v1.Query` about a whole Task."""
 
-from verifier.devnet.chain import params as constants
-from verifier.devnet.chain.duties import POOL_SNAPSHOT_ID
-from verifier.devnet.chain.hub_views import BUILDER_SET_ID
+from verifier.devnet.chain.endpoints import Endpoint
+from verifier.devnet.chain.hub_views import builder_set_names
 from verifier.devnet.chain.machine import Chain
-from verifier.devnet.chain.round_facts import facts_hash_or_zero
-from verifier.devnet.chain.round_views import verifier_assignment_state
-from verifier.devnet.chain.rules import found
-from verifier.devnet.chain.spelling import Json, amount, paged, wide
+from verifier.devnet.chain.round_views import verdict_state, verifier_assignment_state
+from verifier.devnet.chain.rules import Missing, demand, found
+from verifier.devnet.chain.spelling import InvalidArgument, Json, amount, paged, wide
 from verifier.devnet.chain.state import EXPLICIT, Task
 from verifier.protocol.addresses import address_text
 from verifier.protocol.worker import evidence_commitments_hash
 
 _USER = address_text(b"\x01" * 20)
-_ORDER_VALUE = 1000
 _TASK_TYPE = "TASK_TYPE_TEXT_GENERATION"
 _CLOSED_STATUS = {"PASS": "VERIFICATION_PASSED", "NO_CONSENSUS": "NO_CONSENSUS"}
 
 
-def _phase(task: Task) -> str:
+def _phase(task: Task, height: int) -> str:
     """It only moves forwards: a closed round 1 and all of round 2 leave it where it was."""
     first = task.rounds[1]
     if task.finality_height:
         return "SETTLED" if task.effective.verdict in EXPLICIT else "FAILED"
+    if task.rounds_closed_height:
+        return "SETTLING"
     if first.reveal_height:
         return "REVEALING"
     if first.selected:
         return "COMMITTING" if first.commits else "VERIFIER_ASSIGNED"
-    return "RECEIPT_COMMITTED"
+    return "RECEIPT_COMMITTED" if height >= first.clock.opened else "INFER_PENDING"
 
 
 def _stage(task: Task, height: int) -> tuple[str, int | None]:
     """The verification status, and the next deadline."""
     round_ = task.effective if task.finality_height else task.latest
     if round_.verdict:
-        deadline = None if task.rounds_closed_height else task.challenge_close_height
-        return _CLOSED_STATUS.get(round_.verdict, "VERIFY_FAILED"), deadline
+        waits = [end for end in (task.challenge_close_height, task.evidence_close_height) if end > height]
+        return _CLOSED_STATUS.get(round_.verdict, "VERIFY_FAILED"), min(waits, default=None)
+    if height < round_.clock.opened:
+        return "NONE", round_.clock.opened
     if round_.reveal_height:
         return "REVEALING", round_.reveal_deadline
     if round_.selected:
@@ -49,7 +50,7 @@ def _stage(task: Task, height: int) -> tuple[str, int | None]:
 
 def _updated_height(task: Task) -> int:
     latest = task.latest
-    moves = latest.clock.opened, latest.selected_height, latest.reveal_height, latest.closed_height
+    moves = task.terms.record_height, latest.selected_height, latest.reveal_height, latest.closed_height
     return max(*moves, task.finality_height)
 
 
@@ -63,11 +64,12 @@ def _finality(task: Task) -> Json:
 
 
 def _statuses(chain: Chain, task: Task) -> Json:
+    phase = _phase(task, chain.height)
     return {
         "task_id": task.facts.task_id,
-        "task_phase": f"TASK_PHASE_{_phase(task)}",
-        "assignment_status": "ASSIGNMENT_STATUS_WORKER_ASSIGNED",
-        "receipt_status": "RECEIPT_STATUS_RECEIPT_ACCEPTED",
+        "task_phase": f"TASK_PHASE_{phase}",
+        "assignment_status": "ASSIGNMENT_STATUS_WORKER_RECORDED",
+        "receipt_status": f"RECEIPT_STATUS_{'NONE' if phase == 'INFER_PENDING' else 'RECEIPT_ACCEPTED'}",
         "verification_status": f"VERIFICATION_STATUS_{_stage(task, chain.height)[0]}",
         **_finality(task),
         **wide(updated_height=_updated_height(task)),
@@ -83,109 +85,91 @@ def _order(task: Task) -> Json:
         "task_type": _TASK_TYPE,
         **wide(
             order_sequence=facts.order_sequence,
-            created_height=task.rounds[1].clock.opened,
+            created_height=task.terms.record_height,
             task_finality_height=task.finality_height or None,
         ),
     }
 
 
-def _locked(task: Task) -> Json:
-    facts = task.facts
+def _assignment(task: Task) -> Json:
+    facts, terms = task.facts, task.terms
+    settings = terms.profile.verification_profile
     return {
         "task_id": facts.task_id,
-        "candidate_pool_snapshot_id": POOL_SNAPSHOT_ID,
         "winner_worker": facts.worker_address,
+        "dispatch_ticket_hash": facts.dispatch_ticket_hash,
+        "candidate_pool_snapshot_id": terms.pool.id,
         "profile_execution_snapshot_hash": facts.profile_execution_snapshot_hash,
+        "judgment_function_version": settings.judgment_function_version,
+        "evidence_schema_hash": facts.evidence_schema_hash,
+        "canonical_encoding_version": settings.canonical_encoding_version,
         "generation_params_digest": facts.generation_params_digest,
+        "metric_aggregate_proof_version": settings.metric_aggregate_proof_version,
+        "result_reveal_missing_slash_bps": terms.params.result_reveal_missing_slash_bps,
+        "min_stake_snapshot": amount(terms.params.service_bond_min_initial),
+        **wide(record_height=terms.record_height, infer_deadline_height=task.rounds[1].clock.opened),
     }
 
 
-def _round_results(task: Task) -> Json:
-    hashes = {f"round{n}_facts_hash_or_zero32": facts_hash_or_zero(task.rounds.get(n)) for n in (1, 2)}
-    outcome = task.challenge_outcome
-    return hashes | ({"round2_outcome": f"ROUND_OUTCOME_V1_{outcome}"} if outcome else {})
-
-
 def _round_summary(task: Task) -> Json | None:
-    if not task.rounds[1].closed_height:
+    """It appears when the reveal phase begins, before any round has closed."""
+    first = task.rounds[1]
+    if not (first.reveal_height or (first.selected and first.closed_height)):
         return None
     closed = sum(1 for round_ in task.rounds.values() if round_.closed_height)
     return {
         "task_id": task.facts.task_id,
         "max_closed_round": closed,
         "open_round_count": len(task.rounds) - closed,
-        "effective_verify_round": task.effective.number if task.rounds_closed_height else 0,
-        **_round_results(task),
         **wide(
-            challenge_open_height=task.rounds[1].closed_height if task.challenge_close_height else None,
             challenge_close_height=task.challenge_close_height or None,
+            verifier_value_evidence_close_height=task.evidence_close_height or None,
             rounds_closed_height=task.rounds_closed_height or None,
         ),
     }
 
 
-def _terminal(task: Task) -> Json:
+def _result(task: Task) -> Json:
     outcome = task.effective.outcome
     assert outcome is not None
     return {
-        "task_hash": task.facts.task_hash,
-        "terminal_phase": f"TASK_PHASE_{_phase(task)}",
-        "verdict": f"TASK_VERDICT_{outcome.verdict}",
-        "failure_class": f"TASK_FAILURE_CLASS_{outcome.failure_class}",
-        "builder_set_id": BUILDER_SET_ID,
-        "infer_receipt_ref_or_zero32": task.facts.infer_receipt_hash,
-        **_order(task) | _locked(task) | _finality(task) | _round_results(task),
+        "task_id": task.facts.task_id,
+        **verdict_state(outcome),
+        "effective_verify_round": task.effective.number,
         **wide(
             generated_token_count=outcome.count,
             settlement_height=task.finality_height,
-            compacted_height=task.compacted_height,
+            task_finality_height=task.finality_height,
         ),
     }
 
 
 def task(chain: Chain, task_id: bytes) -> Json:
-    row = found(chain.tasks.get(task_id), "task")
+    row = found(chain.find(task_id), "task")
     if row.compacted_height:
-        return {"task": {"terminal": _terminal(row)}}
+        phase = {"terminal_phase": f"TASK_PHASE_{_phase(row, chain.height)}"}
+        return {"task": {"terminal": phase | _order(row) | _finality(row) | _result(row)}}
+    params = row.terms.params
     core = {
         "user_address": _USER,
         "accepted_task_hash": row.facts.task_hash,
         "accepted_input_hash": row.facts.input_hash,
-        "order_value": amount(_ORDER_VALUE),
+        "order_value": amount(row.terms.order_value),
         "accepted_payload_mode": "PAYLOAD_MODE_V1_PLAINTEXT",
-        "objective_forgery_slash_bps_snapshot": 0,
+        "objective_forgery_slash_bps_snapshot": params.objective_forgery_slash_bps,
         **_statuses(chain, row) | _order(row),
-        **wide(evidence_retention_blocks_snapshot=chain.params.max_evidence_retention_blocks),
+        **wide(evidence_retention_blocks_snapshot=params.max_evidence_retention_blocks),
     }
     verifiers = {
         f"round{n}_verifier_assignment": verifier_assignment_state(chain, row.rounds.get(n)) for n in (1, 2)
     }
-    active = {"core": core, **assignment(chain, task_id), "round_summary": _round_summary(row), **verifiers}
+    active = {"core": core, "assignment": _assignment(row), "round_summary": _round_summary(row), **verifiers}
     return {"task": {"active": active}}
 
 
 def stage(chain: Chain, task_id: bytes) -> Json:
     row = chain.task(task_id)
     return {"stage": _statuses(chain, row) | wide(next_deadline_height=_stage(row, chain.height)[1])}
-
-
-def assignment(chain: Chain, task_id: bytes) -> Json:
-    row = chain.task(task_id)
-    settings, opened = row.rounds[1].profile.verification_profile, row.rounds[1].clock.opened
-    view = {
-        "judgment_function_version": settings.judgment_function_version,
-        "evidence_schema_hash": row.facts.evidence_schema_hash,
-        "canonical_encoding_version": settings.canonical_encoding_version,
-        "metric_aggregate_proof_version": settings.metric_aggregate_proof_version,
-        "assignment_status": "ASSIGNMENT_STATUS_WORKER_ASSIGNED",
-        "worker_infer_timeout_slash_bps": 0,
-        "result_reveal_missing_slash_bps": 0,
-        "min_stake_snapshot": amount(chain.params.service_bond_min_initial),
-        **wide(
-            assign_accept_height=opened, assignment_randomness_height=opened, winner_confirm_height=opened
-        ),
-    }
-    return {"assignment": _locked(row) | view}
 
 
 def infer_receipt(chain: Chain, task_id: bytes) -> Json:
@@ -218,74 +202,64 @@ def infer_receipt(chain: Chain, task_id: bytes) -> Json:
 
 
 def builders(chain: Chain, task_id: bytes) -> Json:
-    first = chain.round(task_id, 1)
+    terms = chain.task(task_id).terms
     selection = {
         "task_id": task_id,
-        "builder_set_id": BUILDER_SET_ID,
-        "selected_task_builders": first.builders,
-        "selected_task_builder_count": len(first.builders),
+        **builder_set_names(terms.builder_set),
+        "selected_task_builders": terms.builders,
+        "selected_task_builder_count": len(terms.builders),
         "body_status": "STORED_BODY_STATUS_ACTIVE",
-        **wide(created_height=first.clock.opened),
+        **wide(created_height=terms.record_height),
     }
     return {"selection": selection}
 
 
-def cleanup(chain: Chain, task_id: bytes) -> Json:
-    status = "COMPACTED" if found(chain.tasks.get(task_id), "task").compacted_height else "NOT_SCHEDULED"
-    progress = {"task_id": task_id, "status": f"TASK_CLEANUP_STATUS_{status}"}
-    return {"cleanup": progress | wide(visited_count=0, deleted_count=0)}
+def budget(chain: Chain, task_id: bytes) -> Json:
+    params = chain.task(task_id).terms.params
+    prices = {"price_bid": amount(params.price_bid), "verify_ratio_bps_snapshot": params.verify_ratio_bps}
+    return {"budget": {"task_id": task_id, **prices}}
 
 
-def active_tasks(chain: Chain, operator: str, page_token: bytes, limit: int) -> Json:
+def settlement(chain: Chain, task_id: bytes) -> Json:
+    """The plan lists round 1's paid Verifiers. The challenger pays those of round 2."""
+    row = chain.task(task_id)
+    demand(row.finality_height, "settlement not found", Missing)
+    first, gross = row.rounds[1], row.terms.slot_fee
+    payouts = [
+        {
+            "operator_address": operator,
+            "selected_verifier_index": first.selected.index(operator),
+            "gross": amount(gross),
+            "maintenance": amount(gross - net),
+            "net": amount(net),
+        }
+        for operator, net in first.pay.items()
+    ]
+    slot = {"verifier_slot_gross": amount(gross)}
+    return {
+        "settlement": _result(row) | slot,
+        "plan": {"task_id": task_id, **slot, "verifier_payouts": payouts},
+    }
+
+
+def active_tasks(
+    chain: Chain, endpoint: Endpoint, operator: str, duty: str, page_token: bytes = b"", limit: int = 0
+) -> Json:
     """A duty is listed from the block that selects it to the block that closes its round."""
-    node = chain.hub.nodes.get(operator)
-    duties = [(task_id, chain.tasks[task_id]) for task_id in sorted(node.open_duties if node else ())]
-    rows, page = paged(duties, page_token, limit)
+    demand(duty in ("DUTY_VERIFIER", "DUTY_WORKER"), "duty is not valid", InvalidArgument)
+    node = chain.hub.nodes.get(operator) if duty == "DUTY_VERIFIER" else None
+    duties = node.open_duties if node else {}
+    breaks = endpoint.faults.round_2_breaks_active_tasks and 2 in duties.values()
+    demand(not breaks, "active task index does not match the verifier assignment")
+    rows, page = paged([(one, row) for one in sorted(duties) if (row := chain.find(one))], page_token, limit)
     listed = [
         {
             "task_id": row.facts.task_id,
-            "task_phase": f"TASK_PHASE_{_phase(row)}",
+            "task_phase": f"TASK_PHASE_{_phase(row, chain.height)}",
             "model_id": row.facts.model_id,
             "profile_version": row.facts.profile_version,
-            **wide(created_height=row.rounds[1].clock.opened, updated_height=_updated_height(row)),
+            **wide(created_height=row.terms.record_height, updated_height=_updated_height(row)),
         }
         for row in rows
     ]
     return {"tasks": listed, "page": page}
-
-
-def params(chain: Chain) -> Json:
-    own = chain.params
-    groups = {
-        "schema_version": 1,
-        "deadlines": wide(
-            verify_open_deadline_blocks=own.verify_open_deadline_blocks,
-            commit_window_blocks=own.commit_window_blocks,
-            reveal_window_blocks=own.reveal_window_blocks,
-            collection_window_blocks=own.collection_window_blocks,
-            settle_margin_blocks=own.settle_margin_blocks,
-            self_rescue_margin_blocks=own.self_rescue_margin_blocks,
-        ),
-        "weights": {
-            "verifier_candidate_ratio_ppm": constants.WINDOW_RATIO_PPM,
-            "verifier_candidate_window_min": constants.WINDOW_MIN,
-            "verifier_candidate_window_max": constants.WINDOW_MAX,
-            "selected_verifier_count": constants.VERIFIERS_PER_ROUND,
-        },
-        "verification": {"result_reveal_missing_slash_bps": 0},
-        "evidence": wide(max_evidence_retention_blocks=own.max_evidence_retention_blocks),
-        "cleanup": wide(task_terminal_summary_retention_blocks=own.task_terminal_summary_retention_blocks),
-        "generation": wide(max_output_tokens=131_072),
-        "challenge": {
-            "max_verify_round": 2,
-            "challenge_verifier_count": constants.VERIFIERS_PER_ROUND,
-            **wide(
-                candidate_window_delay_blocks=own.delta_w_blocks,
-                handraise_window_blocks=own.challenge_handraise_window_blocks,
-                assignment_delay_blocks=own.delta_w_blocks,
-                commit_window_blocks=own.challenge_commit_window_blocks,
-                reveal_window_blocks=own.challenge_reveal_window_blocks,
-            ),
-        },
-    }
-    return {"params": groups, "meta": wide(params_version=1, updated_height=1)}
