@@ -6,7 +6,8 @@ import secrets
 import httpx
 import pytest
 
-from support.devnet import clients_of, modelless_task, until
+from support.devnet import clients_of, modelless_task
+from support.waiting import until
 from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, MAX_RANGE_BYTES
 from verifier.devnet.peers import Ballot
 from verifier.errors import InvalidEvidence
@@ -86,10 +87,27 @@ async def test_every_builder_serves_the_task_byte_for_byte(net, node, task, duty
         assert served == [task.input, task.output, task.tokens, task.values]
 
 
-async def test_health_is_served_and_without_a_bus_there_is_no_sentinel(channel):
+async def test_health_is_served_and_the_stream_refuses_http_1(channel):
     assert b"ok" in await channel.get("/healthz", 1000, 30)
-    with pytest.raises(ConnectError, match="404"):
-        await channel.get("/v1/nats/sentinel", 1000, 30)
+    with pytest.raises(ConnectError, match="505"):
+        await stream(channel, "DispatchStream", [])
+
+
+async def test_a_hash_without_its_prefix_is_malformed(net, node, duty, channel):
+    ref, method = ObjectRef.output(duty.facts), "GetTaskDataMetadata"
+    for part, name in (
+        ("object_ref", "task_id"),
+        ("object_ref", "content_hash"),
+        ("request_auth", "body_digest"),
+    ):
+        request = nexus.GetTaskDataMetadataRequest(
+            object_ref=to_message(ref, nexus.TaskDataObjectRefV1),
+            request_auth=auth(net, node, method, objects.metadata_body(ref)),
+        )
+        holder = getattr(request, part)
+        setattr(holder, name, getattr(holder, name)[2:])
+        with pytest.raises(ConnectError, match="NEXUS_DATA_MALFORMED"):
+            await channel.unary(f"{SERVICE}/{method}", request, 1 << 20, 30)
 
 
 async def test_only_a_selected_verifier_reads_and_only_until_retention_ends(net, node, builder, duty):
@@ -98,7 +116,7 @@ async def test_only_a_selected_verifier_reads_and_only_until_retention_ends(net,
             await (await outsider.builders.builder(builder.operator)).fetch_output(duty.facts)
     net.step(80)
     await node.chain.latest_block()
-    with pytest.raises(BuilderError, match="NEXUS_DATA_NOT_FOUND"):
+    with pytest.raises(BuilderError, match="NEXUS_DATA_AUTHORITY_UNAVAILABLE"):
         await builder.fetch_output(duty.facts)
     assert net.chain.tasks[duty.facts.task_id].compacted_height and not net.builders[0].uploads
 
@@ -193,8 +211,10 @@ async def test_uploads_are_checked_and_stay_unready_until_finalized(net, node, b
     with pytest.raises(BuilderError, match="UNAUTHORIZED"):
         await builder.ingress.upload(artifact.replace(producer_operator=duty.selected[1]), long)
     await builder.ingress.upload(ref, ballot.bundle().manifest)
-    with pytest.raises(BuilderError, match="NOT_READY"):
+    with pytest.raises(BuilderError, match="not ready"):
         await builder.ingress.metadata(ref)
+    with pytest.raises(BuilderError, match="NOT_READY"):
+        await builder.ingress.fetch(ref, 1)
     with pytest.raises(BuilderError, match="proof has not been uploaded"):
         await builder.ingress.finalize(duty.facts, ballot.reveal())
     assert net.ledger.duty(duty.facts.task_id, me).early_salts == {"finalize"}

@@ -15,7 +15,7 @@ def anyio_backend():
 async def node(tmp_path):
     """Blocks are made by hand, and no timeout is near, so a busy machine changes nothing."""
     async with (
-        Devnet(tmp_path, Params(block_seconds=None), bus=False) as net,
+        Devnet(tmp_path, Params(block_seconds=None)) as net,
         node_on(net, timeouts=Timeouts(stall=60, call=60)) as node,
     ):
         yield node

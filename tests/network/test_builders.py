@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from support.network import made_up_task, model, raw_server
+from support.network import made_up_task, model, raw_server, redirect
 from verifier.devnet.serving import self_signed
 from verifier.errors import InvalidEvidence
 from verifier.network.builders.directory import Builders
 from verifier.network.builders.ingress import Timeouts
+from verifier.network.chain.transactions import SupportConfirmation
 from verifier.network.errors import Advice, AllBuildersFailed, BuilderError
 from verifier.protocol.signatures import SigningKey
 from verifier.task import checks
@@ -29,13 +30,6 @@ def whole_task(facts):
         return builder.operator, task
 
     return fetch
-
-
-def redirect(node, **changes):
-    """Change the first Builder's descriptor, and return the one it had."""
-    listed, address = node.net.chain.hub.builders, node.addresses[0]
-    old, listed[address] = listed[address], replace(listed[address], **changes)
-    return old
 
 
 async def failure(node, operation, builders=None):
@@ -80,6 +74,40 @@ async def test_confirmation_by_another_key_is_refused(node):
     redirect(node, service_pubkey=SigningKey().public_key)
     error = await failure(node, lambda b: b.store_bundle(task.facts, ballot.bundle(), ballot.reveal()))
     assert "no valid signature" in error.reason
+
+
+async def test_confirmation_is_repeated_under_the_builders_previous_key(node):
+    task, ballot = await node.select()
+    builder = await node.builders.builder(node.addresses[0])
+    await builder.submit_commit(ballot.commit())
+    await node.step()
+    first = await builder.store_bundle(task.facts, ballot.bundle(), ballot.reveal())
+    node.net.builders[0].rotate_key()
+    await node.step()
+    assert await builder.store_bundle(task.facts, ballot.bundle(), ballot.reveal()) == first
+
+
+async def test_support_confirmation_is_relayed_once_in_an_epoch(node):
+    hub, builder = node.net.chain.hub, await node.builders.builder(node.addresses[0])
+    unsigned = SupportConfirmation(
+        chain_id=node.net.chain_id,
+        epoch_index=hub.epoch,
+        operator_address=node.operator.address,
+        supported_models=(model().profile.model_id,),
+        service_authorization_nonce=1,
+        expiry_height=node.net.height + 10,
+    )
+    key = node.operator.service_key
+    for _ in range(2):
+        await builder.confirm_support(unsigned.signed_with(key))
+        await node.step()
+    assert await node.chain.has_confirmed_support(node.operator.address, unsigned.epoch_index)
+    for refused, code in (
+        (unsigned.signed_with(SigningKey()), "unauthenticated"),
+        (unsigned.replace(epoch_index=99).signed_with(key), "failed_precondition"),
+        (unsigned.replace(expiry_height=unsigned.expiry_height + 1).signed_with(key), "already_exists"),
+    ):
+        assert (await failure(node, lambda one, sent=refused: one.confirm_support(sent))).code == code
 
 
 @pytest.mark.parametrize(
@@ -186,11 +214,11 @@ async def test_wrong_pin_fails_before_any_request_byte(node, tmp_path):
     impostor = self_signed(tmp_path / "impostor.pem")
     async with raw_server(record, impostor.context) as port:
         redirect(node, uri=f"https://127.0.0.1:{port}")
-        error = await failure(node, lambda builder: builder.ingress.sentinel())
+        error = await failure(node, lambda builder: builder.ingress.health())
         assert (error.code, error.advice) == ("pin", Advice.NEXT_BUILDER)
         assert not any(received)
         redirect(node, tls_pubkey_hash=impostor.pin)
-        await failure(node, lambda builder: builder.ingress.sentinel())
+        await failure(node, lambda builder: builder.ingress.health())
         assert received[-1].startswith(b"GET ")
 
 
@@ -204,7 +232,7 @@ async def test_descriptor_is_read_again_after_a_mismatch(node):
 
 async def test_self_signed_builder_without_a_pin_is_refused(node):
     redirect(node, tls_pubkey_hash=None)
-    assert (await failure(node, lambda builder: builder.ingress.sentinel())).code == "tls"
+    assert (await failure(node, lambda builder: builder.ingress.health())).code == "tls"
 
 
 async def test_plaintext_needs_an_opt_in_and_is_never_a_fallback(node, monkeypatch):
@@ -262,7 +290,7 @@ async def test_an_answer_that_is_not_http_fails_only_that_builder(node, tmp_path
 @pytest.mark.parametrize("uri", ["ftp://127.0.0.1", "https://", "https://127.0.0.1:99999", "\x1b[2J", ""])
 async def test_unusable_descriptor_names_its_cause(node, uri):
     redirect(node, uri=uri)
-    error = await failure(node, lambda builder: builder.ingress.sentinel())
+    error = await failure(node, lambda builder: builder.ingress.health())
     assert error.code == "descriptor"
     assert error.reason.isprintable()
 
@@ -281,7 +309,7 @@ async def test_silent_or_dripping_builder_cannot_hold_us(node, timeouts):
         Builders(node.chain, node.identity, allow_plaintext=True, timeouts=timeouts) as builders,
     ):
         redirect(node, uri=f"http://127.0.0.1:{port}")
-        assert (await failure(node, lambda builder: builder.ingress.sentinel(), builders)).code == "timeout"
+        assert (await failure(node, lambda builder: builder.ingress.health(), builders)).code == "timeout"
 
 
 async def test_builders_stay_usable_while_the_chain_is_down(node):

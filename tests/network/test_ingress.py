@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from contextlib import suppress
 
 import httpx
@@ -10,20 +11,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.network import made_up_task
+from support.network import US, call_mock, made_up_task
 from verifier.errors import Unavailable
-from verifier.network.builders.connect import Channel, decode_stream, encode_stream
-from verifier.network.builders.ingress import Ingress, Timeouts
+from verifier.network.builders.connect import decode_stream, encode_stream
 from verifier.network.builders.objects import ObjectRef, RequestAuth
 from verifier.network.convert import from_message
 from verifier.network.errors import MAX_QUOTE, Advice, BuilderError, quote
-from verifier.network.http import new_client
-from verifier.network.identity import Identity
 from verifier.network.proto import nexus_pb2 as nexus
-from verifier.protocol.messages import VerifyCommit
-from verifier.protocol.signatures import SigningKey, verify_signature
+from verifier.protocol.messages import VerifyCommit, commit_key
+from verifier.protocol.signatures import verify_signature
 
-US = Identity("chain", SigningKey().address, SigningKey(), 7)
 REF = ObjectRef.input(made_up_task().facts)
 DATA = random.Random(0).randbytes(100_000)
 COMMIT = VerifyCommit(
@@ -41,18 +38,6 @@ Frame = nexus.FetchTaskDataResponse
 def end(**error):
     body = json.dumps({"error": error} if error else {}).encode()
     return b"\x02" + len(body).to_bytes(4) + body
-
-
-def call(answer, operation):
-    async def height():
-        return 100
-
-    async def run():
-        async with new_client(transport=httpx.MockTransport(answer)) as client:
-            channel = Channel(client, httpx.URL("https://builder.invalid"), {})
-            return await operation(Ingress(SigningKey().address, channel, US, height, Timeouts(call=60)))
-
-    return asyncio.run(run())
 
 
 def fetch(serve):
@@ -73,7 +58,7 @@ def fetch(serve):
         frames = [Frame(header=header), *(Frame(chunk=chunk) for chunk in chunks)]
         return httpx.Response(200, content=serve(request, frames))
 
-    return call(answer, lambda ingress: ingress.fetch(REF, len(DATA))), requests
+    return call_mock(answer, lambda ingress: ingress.fetch(REF, len(DATA))), requests
 
 
 def test_broken_fetch_resumes_and_signs_afresh():
@@ -104,7 +89,7 @@ def test_refused_range_is_shortened():
         (lambda frames: frames.pop(), "cut short"),
         (lambda frames: frames.insert(1, Frame(chunk=Frame.Chunk())), "empty"),
         (lambda frames: setattr(frames[0].header, "total_size_bytes", 2**40), "not 100,000"),
-        (lambda frames: setattr(frames[0].header.object_ref, "task_id", "11" * 32), "another object"),
+        (lambda frames: setattr(frames[0].header.object_ref, "task_id", "0x" + "11" * 32), "another object"),
         (lambda frames: setattr(frames[0].header.served_range, "offset", 1), "another object or range"),
         (lambda frames: setattr(frames[1].chunk, "eof", True), "eof"),
         (lambda frames: setattr(frames[-1].chunk, "data", DATA), "passes the end"),
@@ -128,6 +113,7 @@ def test_fetch_that_breaks_a_rule_is_refused(change, reason):
         ("not_found", Advice.NEXT_BUILDER, 1),
         ("unauthenticated", Advice.NEXT_BUILDER, 1),
         ("invalid_argument", Advice.STOP, 1),
+        ("unimplemented", Advice.SELF_RESCUE, 1),
         ("made\nup", Advice.NEXT_BUILDER, 1),
     ],
 )
@@ -139,7 +125,7 @@ def test_errors_are_classified_and_safe_to_log(code, advice, attempts):
         return httpx.Response(400, json={"code": code, "message": "\x1b[2J\n" * 1000})
 
     with pytest.raises(BuilderError) as caught:
-        call(answer, lambda ingress: ingress.submit_commit(COMMIT))
+        call_mock(answer, lambda ingress: ingress.submit_commit(COMMIT))
     assert (caught.value.advice, len(bodies), len(set(bodies))) == (advice, attempts, 1)
     assert str(caught.value).isprintable()
     assert len(str(caught.value)) < 2 * MAX_QUOTE
@@ -148,13 +134,49 @@ def test_errors_are_classified_and_safe_to_log(code, advice, attempts):
 def test_acknowledgement_of_another_commit_is_refused():
     echo = nexus.SubmitVerifyCommitResponse(relay_accepted=True, commit_key="00" * 32).SerializeToString()
     with pytest.raises(BuilderError, match="another commit"):
-        call(lambda _: httpx.Response(200, content=echo), lambda ingress: ingress.submit_commit(COMMIT))
+        call_mock(lambda _: httpx.Response(200, content=echo), lambda ingress: ingress.submit_commit(COMMIT))
+
+
+@pytest.mark.parametrize("prefix", ["0x", ""])
+def test_acknowledgement_is_read_with_or_without_its_prefix(prefix):
+    key = commit_key("chain", REF.task_id, 1, US.operator)
+    echo = nexus.SubmitVerifyCommitResponse(
+        relay_accepted=True,
+        commit_key=prefix + key.hex(),
+        verify_commit_signing_digest=prefix + COMMIT.signing_digest().hex(),
+    )
+    answer = httpx.Response(200, content=echo.SerializeToString())
+    assert call_mock(lambda _: answer, lambda ingress: ingress.submit_commit(COMMIT)) is None
+
+
+def test_every_hash_string_of_a_request_has_its_prefix():
+    request = fetch(lambda _, frames: encode_stream(frames) + end())[1][0]
+    ref = request.object_ref
+    for text in (
+        ref.task_hash,
+        ref.session_id,
+        ref.task_id,
+        ref.content_hash,
+        request.request_auth.body_digest,
+    ):
+        assert re.fullmatch("0x[0-9a-f]{64}", text)
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [("upload already active", Advice.RETRY), ("the object was deleted", Advice.NEXT_BUILDER)],
+)
+def test_upload_that_conflicts_is_retried_only_while_our_own_is_open(message, advice):
+    refusal = end(code="already_exists", message=f"NEXUS_DATA_CONFLICT: {message}")
+    with pytest.raises(BuilderError) as caught:
+        call_mock(lambda _: httpx.Response(200, content=refusal), lambda ingress: ingress.upload(REF, b"x"))
+    assert caught.value.advice is advice
 
 
 def test_compressed_answer_is_never_inflated():
     response = httpx.Response(200, headers={"Content-Encoding": "gzip"}, stream=httpx.ByteStream(b"x"))
     with pytest.raises(BuilderError, match="compressed"):
-        call(lambda _: response, lambda ingress: ingress.metadata(REF))
+        call_mock(lambda _: response, lambda ingress: ingress.metadata(REF))
 
 
 def read(data, step, limit=64):
@@ -205,7 +227,7 @@ def test_any_answer_is_a_builder_error(status, body, which):
         lambda ingress: ingress.submit_commit(COMMIT),
     ]
     with pytest.raises(BuilderError):
-        call(lambda _: httpx.Response(status, content=body), operations[which])
+        call_mock(lambda _: httpx.Response(status, content=body), operations[which])
 
 
 @given(st.text(st.characters(), max_size=500))

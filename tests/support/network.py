@@ -2,18 +2,26 @@
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+
+import httpx
 
 from support.values import random_values
 from verifier.devnet.commit import Generation, commit_task
 from verifier.devnet.net import Devnet
 from verifier.devnet.peers import Ballot, Operator
 from verifier.models.profiles import load_profile
+from verifier.network.builders.connect import Channel
 from verifier.network.builders.directory import Builders
+from verifier.network.builders.ingress import Ingress, Timeouts
 from verifier.network.chain.client import Chain
+from verifier.network.http import new_client
 from verifier.network.identity import Identity
 from verifier.protocol.generation import FinishReason
+from verifier.protocol.signatures import SigningKey
+
+US = Identity("chain", SigningKey().address, SigningKey(), 7)
 
 
 @cache
@@ -89,7 +97,24 @@ async def raw_server(handle, tls=None):
         await asyncio.gather(*sessions, return_exceptions=True)
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
+def redirect(node, **changes):
+    """Change the first Builder's descriptor, and return the one it had."""
+    listed, address = node.net.chain.hub.builders, node.addresses[0]
+    old, listed[address] = listed[address], replace(listed[address], **changes)
+    return old
+
+
+def call_mock(answer, operation):
+    """Run an operation on a Builder whose every HTTP response `answer` gives."""
+
+    async def height():
+        return 100
+
+    async def run():
+        async with new_client(transport=httpx.MockTransport(answer)) as client:
+            channel = Channel(client, httpx.URL("https://builder.invalid"), {})
+            return await operation(
+                Ingress(SigningKey().address, channel, lambda: US, height, Timeouts(call=60))
+            )
+
+    return asyncio.run(run())

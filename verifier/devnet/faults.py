@@ -1,4 +1,4 @@
-"""Fault switches. They are read at each request, so they can be changed at any time."""
+"""A Builder's fault switches. They are read at each request, so they can be changed at any time."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ Part = Literal["input", "output", "tokens", "values"]
 
 @dataclass(slots=True)
 class BuilderFaults:
-    down: bool = False  # resets connections, and is silent on the bus
+    down: bool = False  # resets connections
     delay_seconds: float = 0  # before it handles each request
     lag_blocks: int = 0  # it sees the chain as it was this long ago
     truncating: bool = False  # a fetch ends halfway
@@ -19,10 +19,9 @@ class BuilderFaults:
     values_at_reveal: bool = False  # the Worker's values are not ready until the reveal phase
     relay_drops: bool = False  # commits and reveals are acknowledged, and never sent on
     relay_not_offered: bool = False
-
-
-@dataclass(slots=True)
-class ChainFaults:
-    stalled: bool = False  # no blocks; queries and broadcasts are still answered
-    endpoints_down: set[int] = field(default_factory=set)  # places in `chain_urls`
-    round_2_breaks_active_tasks: bool = False  # as in the one keeper revision seen
+    relay_holds: bool = False  # a commit or reveal is answered only after the next block, as upstream does
+    never_had_data: bool = False  # it neither announces a Task nor puts hands on chain, so it attests nothing
+    no_stream: bool = False  # the dispatch stream is unimplemented
+    silent_stream: bool = False  # a stream's bytes are lost both ways, and nothing is closed
+    ignores_acks: bool = False  # it sends none and heeds none, so that each binding replays everything
+    flood_rate: int = 0  # forged announcements a second, on each stream

@@ -13,7 +13,7 @@ from typing import Any, Self
 from starlette.routing import BaseRoute
 
 from verifier.devnet.accuser import Accuser
-from verifier.devnet.builder.app import builder_app
+from verifier.devnet.builder.app import serve_builder
 from verifier.devnet.builder.ingress import Builder
 from verifier.devnet.builder.store import WorkerObjects
 from verifier.devnet.chain import identity
@@ -30,7 +30,7 @@ from verifier.devnet.chain.transactions import Transactions
 from verifier.devnet.faults import BuilderFaults, Part
 from verifier.devnet.ledger import Ledger
 from verifier.devnet.peers import Operator, Peer, Script
-from verifier.devnet.serving import self_signed, serve
+from verifier.devnet.serving import serve
 from verifier.models.profiles import ModelProfile
 from verifier.protocol.bundles import Bundle
 from verifier.task.data import TaskData
@@ -223,10 +223,8 @@ class Devnet:
         self.faults.endpoints_down = set()
 
     async def _serve_builder(self, stack: AsyncExitStack, builder: Builder, key_file: Path) -> None:
-        tls = self_signed(key_file)
-        app = builder_app(builder, None)
-        builder.url = await stack.enter_async_context(serve(app, lambda: builder.faults.down, tls.context))
-        listed = BuilderNode(builder.address, builder.identity.key.public_key, 1, builder.url, tls.pin)
+        pin = await stack.enter_async_context(serve_builder(builder, key_file))
+        listed = BuilderNode(builder.address, builder.identity.key.public_key, 1, builder.url, pin)
         self.chain.hub.builders[builder.address] = listed
 
     def _is_down(self, endpoint: int) -> bool:

@@ -56,17 +56,34 @@ def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
 
 @asynccontextmanager
 async def serve(
-    app: ASGIApp, is_down: Callable[[], bool], tls: ssl.SSLContext | None = None, port: int = 0
+    app: ASGIApp,
+    is_down: Callable[[], bool],
+    tls: ssl.SSLContext | None = None,
+    port: int = 0,
+    http2: Callable[[], asyncio.Protocol] | None = None,
 ) -> AsyncIterator[str]:
-    """Yields the URL. While down, it resets every connection that sends to it, and keeps its port."""
+    """Yields the URL. While down, it resets every connection that sends to it, and keeps its port.
+
+    `http2` takes the connections that choose that protocol in their TLS handshake.
+    """
 
     class Connection(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            session = transport.get_extra_info("ssl_object")
+            if http2 and session and session.selected_alpn_protocol() == "h2":
+                transport.set_protocol(other := http2())
+                other.connection_made(transport)
+            else:
+                super().connection_made(transport)
+
         def data_received(self, data: bytes) -> None:
             if is_down():
                 self.transport.abort()
             else:
                 super().data_received(data)
 
+    if tls and http2:
+        tls.set_alpn_protocols(["h2", "http/1.1"])
     # uvicorn's own Server would take over the process's signals and logging.
     config = Config(app, log_config=None, access_log=False, proxy_headers=False, ws="none", interface="asgi3")
     config.timeout_keep_alive = 120  # beyond any client's, so that no request meets a closing connection

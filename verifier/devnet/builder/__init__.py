@@ -1,1 +1,1 @@
-"""A simulated Builder: the objects that it holds, whom it serves, and its six RPCs."""
+"""A simulated Builder: the objects that it holds, whom it serves, its RPCs and its streams."""

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 from connectrpc.compat import google_protobuf_codecs
@@ -13,12 +14,15 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from verifier.devnet.builder.access import data_error
+from verifier.devnet.builder.http2 import serve_http2
 from verifier.devnet.builder.ingress import MAX_CHUNK_BYTES, Builder
+from verifier.devnet.serving import self_signed, serve
 from verifier.network.builders.objects import SERVICE
 from verifier.network.errors import Malformed
-from verifier.network.proto import nexus_pb2
+from verifier.network.proto import dispatch_pb2, nexus_pb2
 
 _HELD_PIECES = 16
+_STREAM = "DispatchStream"
 
 
 class _Ingress(ConnectASGIApplication[Builder]):
@@ -36,11 +40,12 @@ def _reading() -> Iterator[None]:
 
 
 def _method(name: str, stream_type: StreamType) -> MethodInfo[Any, Any]:
+    messages = dispatch_pb2 if name == _STREAM else nexus_pb2
     return MethodInfo(
         name=name,
         service_name=SERVICE[1:],
-        input=getattr(nexus_pb2, f"{name}Request"),
-        output=getattr(nexus_pb2, f"{name}Response"),
+        input=getattr(messages, f"{name}Request"),
+        output=getattr(messages, f"{name}Response"),
         idempotency_level=IdempotencyLevel.UNKNOWN,
         stream_type=stream_type,
     )
@@ -64,6 +69,7 @@ def _endpoints(builder: Builder) -> dict[str, Any]:
         "FinalizeVerifierEvidence": builder.finalize,
         "SubmitVerifyCommit": builder.submit_commit,
         "SubmitVerifyResult": builder.submit_result,
+        "SubmitModelSupportConfirmation": builder.confirm_support,
     }
     endpoints: list[Endpoint[Any, Any]] = [
         *(
@@ -73,6 +79,9 @@ def _endpoints(builder: Builder) -> dict[str, Any]:
         Endpoint.server_stream(_method("FetchTaskData", StreamType.SERVER_STREAM), fetch),
         Endpoint.client_stream(
             _method("UploadTaskResultObject", StreamType.CLIENT_STREAM), answering(builder.upload)
+        ),
+        Endpoint.bidi_stream(
+            _method(_STREAM, StreamType.BIDI_STREAM), lambda requests, _: builder.streams.serve(requests)
         ),
     ]
     return {f"{SERVICE}/{endpoint.method.name}": endpoint for endpoint in endpoints}
@@ -97,8 +106,7 @@ async def _delayed(receive: Receive, seconds: float) -> Receive:
     return replay
 
 
-def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp:
-    """`sentinel` is what a node needs to log in to the bus, if there is one."""
+def builder_app(builder: Builder) -> ASGIApp:
     ingress: Any = _Ingress(
         service=builder,
         endpoints=_endpoints,
@@ -107,10 +115,13 @@ def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp
         read_max_bytes=MAX_CHUNK_BYTES + (64 << 10),
     )
     pages: dict[str, Response] = {"/healthz": JSONResponse({"status": "ok"})}
-    if sentinel:
-        pages["/v1/nats/sentinel"] = JSONResponse(sentinel)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == f"{SERVICE}/{_STREAM}":
+            await (ingress if scope["http_version"] == "2" else Response(status_code=505))(
+                scope, receive, send
+            )
+            return
         if builder.faults.delay_seconds:
             receive = await _delayed(receive, builder.faults.delay_seconds)
         if builder.faults.endless_metadata and scope["path"] == f"{SERVICE}/GetTaskDataMetadata":
@@ -119,3 +130,14 @@ def builder_app(builder: Builder, sentinel: dict[str, object] | None) -> ASGIApp
             await pages.get(scope["path"], ingress)(scope, receive, send)
 
     return app
+
+
+@asynccontextmanager
+async def serve_builder(builder: Builder, key_file: Path) -> AsyncIterator[bytes]:
+    """Serve both versions of HTTP on one TLS port, which `builder.url` then names. Yields the pin."""
+    app, tls = builder_app(builder), self_signed(key_file)
+    async with (
+        serve_http2(app, lambda: builder.faults) as http2,
+        serve(app, lambda: builder.faults.down, tls.context, http2=http2) as builder.url,
+    ):
+        yield tls.pin

@@ -1,24 +1,28 @@
-"""The six RPCs that a Verifier calls."""
+"""The RPCs that a Verifier calls, apart from the stream."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
+from functools import partial
 from itertools import count
 
 from connectrpc.code import Code
 from connectrpc.errors import ConnectError
 
-from verifier.devnet.builder.access import Access, data_error, insist
-from verifier.devnet.builder.store import STORED, Stored, WorkerObjects, bundle_summary
-from verifier.devnet.chain import duties
+from verifier.devnet.builder.access import Access, data_error, insist, read_hash, read_ref
+from verifier.devnet.builder.store import STORED, Stored, WorkerObjects, bundle_summary, spell
+from verifier.devnet.builder.streams import Streams
+from verifier.devnet.chain import duties, support
 from verifier.devnet.chain.machine import Chain, Event
-from verifier.devnet.chain.rules import Missing, Refused, TooEarly, Unauthorized, demand, no_effect
+from verifier.devnet.chain.rules import Conflict, Missing, Refused, TooEarly, Unauthorized, demand, no_effect
 from verifier.devnet.chain.state import Round
 from verifier.devnet.ledger import Ledger
 from verifier.errors import InvalidEvidence
 from verifier.network.builders import objects
 from verifier.network.builders.objects import READY, ByteRange, ObjectKind, ObjectRef, StorageConfirmation
-from verifier.network.convert import from_message, to_message
+from verifier.network.chain.transactions import SupportConfirmation
+from verifier.network.convert import decode, from_message, to_message
+from verifier.network.proto import hub_pb2
 from verifier.network.proto import nexus_pb2 as nexus
 from verifier.protocol.bundles import ARTIFACT_IDS, BundleManifest, bundle_hash
 from verifier.protocol.framing import digest
@@ -34,6 +38,7 @@ _RELAY_CODES = {
     TooEarly: Code.FAILED_PRECONDITION,
     Unauthorized: Code.PERMISSION_DENIED,
 }
+_SUPPORT_CODES = {Unauthorized: Code.UNAUTHENTICATED, Conflict: Code.ALREADY_EXISTS}
 
 
 class Builder(Access):
@@ -42,15 +47,18 @@ class Builder(Access):
         self.url = ""
         self.uploads: defaultdict[bytes, dict[ObjectRef, Stored]] = defaultdict(dict)  # by Task id
         self.confirmations: defaultdict[bytes, dict[str, StorageConfirmation]] = defaultdict(dict)
+        self.streams = Streams(self)
         self._ledger, self._tasks = ledger, tasks
+        self._uploading: set[ObjectRef] = set()
         chain.watchers.append(self._prune)
 
     @property
-    def address(self) -> str:
-        return self.identity.operator
+    def bound(self) -> Collection[str]:
+        """The operators that hold a stream."""
+        return self.streams.sessions.keys()
 
     async def metadata(self, request: nexus.GetTaskDataMetadataRequest) -> nexus.GetTaskDataMetadataResponse:
-        ref = from_message(request.object_ref, ObjectRef)
+        ref = read_ref(request.object_ref)
         body = objects.metadata_body(ref)
         stored = self._find(ref, *self.admit(request.request_auth, "GetTaskDataMetadata", body, ref.task_id))
         if stored is None:
@@ -63,12 +71,13 @@ class Builder(Access):
         )
 
     async def fetch(self, request: nexus.FetchTaskDataRequest) -> AsyncIterator[nexus.FetchTaskDataResponse]:
-        ref = from_message(request.object_ref, ObjectRef)
+        ref = read_ref(request.object_ref)
         span = from_message(request.range, ByteRange) if request.HasField("range") else None
         body = objects.fetch_body(ref, span)
         stored = self._find(ref, *self.admit(request.request_auth, "FetchTaskData", body, ref.task_id))
         if stored is None:
             raise data_error("NOT_FOUND", "no such object")
+        insist(stored.readiness == READY, "NOT_READY", "the object is not ready")
         size = len(stored.data)
         start, length = (span.offset, span.length) if span else (0, size)
         insist(
@@ -101,7 +110,7 @@ class Builder(Access):
         self, frames: AsyncIterator[nexus.UploadTaskResultObjectRequest]
     ) -> nexus.UploadTaskResultObjectResponse:
         header = (await anext(frames, nexus.UploadTaskResultObjectRequest())).header
-        ref, size = from_message(header.object_ref, ObjectRef), header.size_bytes
+        ref, size = read_ref(header.object_ref), header.size_bytes
         body = objects.upload_body(ref, size, header.media_type)
         operator, round_ = self.admit(header.request_auth, "UploadTaskResultObject", body, ref.task_id)
         manifest = ObjectRef.verifier_manifest(round_.facts, operator, ref.content_hash)
@@ -110,11 +119,16 @@ class Builder(Access):
         is_manifest = ref.object_kind == ObjectKind.EVIDENCE_MANIFEST
         insist(is_manifest or not header.media_type, "MALFORMED", "an artifact has no media_type")
         insist(size <= MAX_UPLOAD_BYTES, "CAPACITY", f"an upload may have {MAX_UPLOAD_BYTES} bytes")
+        insist(ref not in self._uploading, "CONFLICT", "upload already active")
+        self._uploading.add(ref)
         data = bytearray()
-        async for frame in frames:
-            data += frame.chunk
-            fits = 0 < len(frame.chunk) <= MAX_CHUNK_BYTES and len(data) <= size
-            insist(fits, "MALFORMED", "a chunk is empty, too long, or past size_bytes")
+        try:
+            async for frame in frames:
+                data += frame.chunk
+                fits = 0 < len(frame.chunk) <= MAX_CHUNK_BYTES and len(data) <= size
+                insist(fits, "MALFORMED", "a chunk is empty, too long, or past size_bytes")
+        finally:
+            self._uploading.remove(ref)
         insist(0 < len(data) == size, "MALFORMED", "the chunks do not total size_bytes")
         hashed = (bundle_hash if is_manifest else digest)(bytes(data))
         insist(hashed == ref.content_hash, "HASH_MISMATCH", "the bytes do not hash to content_hash")
@@ -130,14 +144,16 @@ class Builder(Access):
     ) -> nexus.FinalizeVerifierEvidenceResponse:
         receipt = from_message(request.receipt, ResultReceipt)
         self._ledger.saw(receipt, "finalize")
-        ids = map(bytes.fromhex, (request.task_hash, request.session_id, request.task_id))
+        ids = map(read_hash, (request.task_hash, request.session_id, request.task_id))
         named = next(ids), next(ids), next(ids), request.verify_round, request.verifier_operator
         body = objects.finalize_body(*named, receipt.signing_digest(), digest(receipt.service_signature))
         operator, round_ = self.admit(request.request_auth, "FinalizeVerifierEvidence", body, receipt.task_id)
         facts = round_.facts
         is_own = (receipt.verify_round, receipt.verifier_operator_address) == (round_.number, operator)
         is_own &= named == (facts.task_hash, facts.session_id, facts.task_id, round_.number, operator)
-        signed = receipt.is_signed_by(self.chain.hub.nodes[operator].service_pubkey)
+        signed = self.chain.hub.nodes[operator].has_signed(
+            receipt.service_authorization_nonce, receipt.signing_digest(), receipt.service_signature
+        )
         insist(is_own and signed, "UNAUTHORIZED", "the receipt is not the requester's own for this round")
         ref = ObjectRef.verifier_manifest(facts, operator, receipt.verifier_evidence_bundle_hash)
         given = self.confirmations[facts.task_id]
@@ -160,9 +176,9 @@ class Builder(Access):
         )
         return nexus.SubmitVerifyCommitResponse(
             relay_accepted=True,
-            idempotent=self.relay(commit),
-            commit_key=key.hex(),
-            verify_commit_signing_digest=commit.signing_digest().hex(),
+            idempotent=await self._relay(commit),
+            commit_key=spell(key),
+            verify_commit_signing_digest=spell(commit.signing_digest()),
         )
 
     async def submit_result(
@@ -173,11 +189,36 @@ class Builder(Access):
         self._ledger.saw(receipt, "builder")
         return nexus.SubmitVerifyResultResponse(
             relay_accepted=True,
-            idempotent=self.relay(receipt),
-            result_receipt_signing_digest=receipt.signing_digest().hex(),
+            idempotent=await self._relay(receipt),
+            result_receipt_signing_digest=spell(receipt.signing_digest()),
         )
 
-    def relay(self, message: VerifyCommit | ResultReceipt) -> bool:
+    async def confirm_support(
+        self, request: nexus.SubmitModelSupportConfirmationRequest
+    ) -> nexus.SubmitModelSupportConfirmationResponse:
+        if self.faults.relay_not_offered:
+            raise ConnectError(Code.UNIMPLEMENTED, "support confirmations are not relayed")
+        message = decode(request.confirmation, hub_pb2.ModelSupportConfirmationV1)
+        message.DiscardUnknownFields()
+        insist(message.SerializeToString() == request.confirmation, "MALFORMED", "unknown or doubled fields")
+        confirmation = from_message(
+            message, SupportConfirmation, chain_id=self.identity.chain_id, epoch_index=request.epoch_index
+        )
+        rule = partial(support.confirm, self.chain.hub, confirmation)
+        try:
+            repeated = rule() is no_effect
+        except Refused as refusal:
+            code = _SUPPORT_CODES.get(type(refusal), Code.FAILED_PRECONDITION)
+            raise ConnectError(code, str(refusal)) from None
+        if not (repeated or self.faults.relay_drops):
+            self.chain.send(rule)
+        return nexus.SubmitModelSupportConfirmationResponse(
+            relay_accepted=True,
+            idempotent=repeated,
+            confirmation_signing_digest=spell(confirmation.signing_digest()),
+        )
+
+    async def _relay(self, message: VerifyCommit | ResultReceipt) -> bool:
         """Queue it for the next block. True if the chain has it already."""
         if self.faults.relay_not_offered or message.verify_round != 1:
             raise ConnectError(
@@ -192,6 +233,10 @@ class Builder(Access):
             raise ConnectError(_RELAY_CODES.get(type(refusal), Code.INVALID_ARGUMENT), str(refusal)) from None
         if not (repeated or self.faults.relay_drops):
             self.chain.send(lambda: duties.accept_message(self.chain, message))
+        if self.faults.relay_holds and not repeated:
+            block = asyncio.Event()
+            self.chain.at(self.chain.height + 1, block.set)
+            await block.wait()
         return repeated
 
     @property
@@ -210,7 +255,7 @@ class Builder(Access):
             and self.faults.values_at_reveal
             and not self.has_seen(round_.reveal_height)
         )
-        insist(stored.readiness == READY and not too_soon, "NOT_READY", "the object is not ready")
+        insist(not too_soon, "NOT_READY", "the object is not ready")
         return stored
 
     def _confirm(self, ref: ObjectRef, round_: Round, receipt: ResultReceipt) -> StorageConfirmation:

@@ -40,12 +40,16 @@ class Stored:
         return to_message(receipt, task_pb2.InferReceiptV3) if receipt else None
 
 
+def spell(hashed: bytes) -> str:
+    return f"0x{hashed.hex()}"
+
+
 def bundle_summary(
     manifest: bytes, schema_hash: bytes, sizes: list[int]
 ) -> nexus_pb2.EvidenceBundleSummaryV1:
     return nexus_pb2.EvidenceBundleSummaryV1(
-        evidence_manifest_hash=bundle_hash(manifest).hex(),
-        evidence_schema_hash=schema_hash.hex(),
+        evidence_manifest_hash=spell(bundle_hash(manifest)),
+        evidence_schema_hash=spell(schema_hash),
         artifact_count=len(sizes),
         artifact_total_size_bytes=sum(sizes),
         manifest_size_bytes=len(manifest),
@@ -53,7 +57,7 @@ def bundle_summary(
 
 
 class WorkerObjects:
-    """What the Worker gave the Builders, unchecked. All three serve this one copy."""
+    """What the Worker gave the Builders, unchecked. They all serve this one copy."""
 
     def __init__(self, task: TaskData, withheld: Iterable[Part] = ()) -> None:
         facts = task.facts
