@@ -11,7 +11,7 @@ _BASE_BYTES = 8 << 20
 
 def is_disk_full(error: BaseException) -> bool:
     if isinstance(error, sqlite3.OperationalError):
-        return error.sqlite_errorcode & 0xFF in (
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in (
             sqlite3.SQLITE_FULL,
             sqlite3.SQLITE_IOERR,
             sqlite3.SQLITE_CANTOPEN,
@@ -29,10 +29,10 @@ class Reserve:
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "reserve"
-        self._path.touch(0o600)
 
     def hold(self, duty_bytes: int, leaving_free: int = 0) -> bool:
         """Resize it for these duties. False if the disk cannot also keep `leaving_free` bytes."""
+        self._path.touch(0o600)
         wanted, held = _BASE_BYTES + duty_bytes, self._path.stat().st_size
         if wanted <= held:
             os.truncate(self._path, wanted)
@@ -54,6 +54,6 @@ class Reserve:
 
     def release(self, size: int) -> bool:
         """False if nothing was left to give."""
-        held = self._path.stat().st_size
-        os.truncate(self._path, max(0, held - size))
+        if held := self._path.stat().st_size if self._path.exists() else 0:
+            os.truncate(self._path, max(0, held - size))
         return held > 0

@@ -1,186 +1,238 @@
-"""The journal: whatever a message depends on is durable here before the message leaves."""
+"""The journal: what a duty has done and signed, so that a restart goes on from there."""
 
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-from filelock import FileLock, Timeout
+from typing import Self, TypeVar
 
 from verifier.errors import BadInput
-from verifier.node.journal.database import open_for_writing, read_meta
-from verifier.node.journal.record import DutyRecord
+from verifier.node.journal import queries
+from verifier.node.journal.database import JOURNAL_FILE, open_for_writing, open_without_writing, read_meta
+from verifier.node.journal.lock import lock_state
+from verifier.node.journal.record import DutyRecord, Passage, Step
 from verifier.node.journal.reserve import Reserve, is_disk_full
+from verifier.task.assessment.pool import WorkerRecord
 
 T = TypeVar("T")
 OWN_VALUES, WORKER_VALUES = "own_values", "worker_values"
+WITHOUT_VALUES = dict.fromkeys((OWN_VALUES, WORKER_VALUES))
+DISK_ERRORS = OSError, sqlite3.Error
 _THIS_DUTY = "task_id = ? AND verify_round = ?"
+_PRUNED_AT_ONCE = 500  # rows, so that an open duty never waits long for its turn
 
 
-def lock_state(state_dir: Path) -> FileLock:
-    """One process at a time. The kernel lets go of the lock when its holder dies."""
-    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = FileLock(state_dir / "lock", mode=0o600, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"another process is using the journal in {state_dir}") from None
-    return lock
+def remove_stray_copies(state_dir: Path) -> None:
+    """Of the journal, which a killed export or import can leave."""
+    for path in state_dir.glob(f".{JOURNAL_FILE}.*"):
+        with suppress(OSError):
+            path.unlink()
 
 
 class Journal:
-    """Every method is one transaction, and may be called from any thread."""
+    """Every method is one transaction, and may be called from any thread.
+
+    On a disk that takes no writes it still opens and reads. Writes then raise, and `problem` says why.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self.state_dir = state_dir
-        self._file_lock = lock_state(state_dir)
-        self._lock = threading.RLock()
+        self.problem: str | None = None
         self.reserve = Reserve(state_dir)
-        self._db = self._with_room(lambda: open_for_writing(state_dir))
+        self._lock = threading.RLock()
+        with ExitStack() as stack:
+            stack.enter_context(lock_state(state_dir))
+            remove_stray_copies(state_dir)
+            try:
+                self._db, self._is_writable = self._with_room(lambda: open_for_writing(state_dir)), True
+            except (OSError, sqlite3.OperationalError):
+                try:
+                    self._db, self._is_writable = open_without_writing(state_dir), False
+                except (BadInput, *DISK_ERRORS):
+                    raise BadInput(f"{self.problem}, in {state_dir}") from None
+            self._held = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
+        with self._held, self._lock:
             self._db.close()
-        self._file_lock.release()
 
     def _with_room(self, action: Callable[[], T], size: int = 0) -> T:
         """On a full disk, draw on the reserve and try again."""
         while True:
             try:
-                return action()
-            except (sqlite3.OperationalError, OSError) as error:
-                if not (is_disk_full(error) and self.reserve.release(2 * size + (256 << 10))):
-                    raise
+                result = action()
+            except DISK_ERRORS as error:
+                with suppress(OSError):
+                    if is_disk_full(error) and self.reserve.release(2 * size + (256 << 10)):
+                        continue
+                self.problem = f"the journal cannot be written: {getattr(error, 'strerror', None) or error}"
+                raise
+            self.problem = None
+            return result
 
-    def _write(self, *statements: tuple[str, Any], size: int = 0) -> None:
-        def transaction() -> None:
+    def _transact(self, change: Callable[[sqlite3.Connection], T], size: int = 0) -> T:
+        def transaction() -> T:
+            if not self._is_writable:
+                writable = open_for_writing(self.state_dir)
+                self._db.close()
+                self._db, self._is_writable = writable, True
             with self._db:
-                for statement in statements:
-                    self._db.execute(*statement)
+                return change(self._db)
 
         with self._lock:
-            self._with_room(transaction, size)
+            return self._with_room(transaction, size)
 
-    def _read(self, query: str, *parameters: object) -> list[sqlite3.Row]:
+    def _ask(self, query: Callable[..., T], *arguments: object) -> T:
+        with self._lock:
+            return query(self._db, *arguments)
+
+    def _rows(self, query: str, *parameters: object) -> list[sqlite3.Row]:
         with self._lock:
             return self._db.execute(query, parameters).fetchall()
 
-    def _duties(self, where: str, *parameters: object) -> list[DutyRecord]:
-        return [DutyRecord(**row) for row in self._read(f"SELECT * FROM duties WHERE {where}", *parameters)]
+    def heal(self) -> None:
+        """Find out whether a disk that failed takes writes again."""
+        if self.problem:
+            with suppress(*DISK_ERRORS):
+                self.set_meta(healed_at=time.time())
 
     def meta(self) -> dict[str, str]:
-        with self._lock:
-            return read_meta(self._db)
+        return self._ask(read_meta)
 
     def set_meta(self, **values: object) -> None:
         """None removes a key."""
-        self._write(
-            *(
-                ("DELETE FROM meta WHERE key = ?", (key,))
-                if value is None
-                else ("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, str(value)))
-                for key, value in values.items()
-            )
-        )
+        self._transact(lambda db: _set_meta(db, values))
 
     def duty(self, task_id: str, verify_round: int) -> DutyRecord | None:
-        return next(iter(self._duties(_THIS_DUTY, task_id, verify_round)), None)
+        return next(iter(self._ask(queries.find_duties, _THIS_DUTY, task_id, verify_round)), None)
 
     def open_duties(self) -> list[DutyRecord]:
-        return self._duties("outcome IS NULL")
+        return self._ask(queries.find_duties, "outcome IS NULL")
 
-    def retained(self, height: int) -> list[DutyRecord]:
-        """Ended duties whose retention is over, or whose Task was not yet final."""
-        return self._duties(
-            "outcome IS NOT NULL AND NOT pruned AND (prune_at IS NULL OR prune_at < ?)", height
-        )
+    def unfinished(self) -> list[DutyRecord]:
+        return self._ask(queries.unfinished)
 
-    @staticmethod
-    def _step(duty: DutyRecord, step: str, height: int, detail: str) -> tuple[str, Any]:
-        return "INSERT INTO steps VALUES (NULL, ?, ?, ?, ?, ?, ?)", (
-            *duty.key,
-            step,
-            time.time(),
-            height,
-            detail,
-        )
+    def unsettled(self, height: int | None = None) -> list[DutyRecord]:
+        return self._ask(queries.unsettled, height)
 
-    def add(self, duty: DutyRecord, height: int) -> None:
-        row = asdict(duty)
-        insert = f"INSERT INTO duties ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        self._write((insert, tuple(row.values())), self._step(duty, duty.step, height, ""))
+    def has_revealed(self) -> bool:
+        return self._ask(queries.has_revealed)
 
-    def update(
-        self,
-        duty: DutyRecord,
-        changes: Mapping[str, Any],
-        blobs: Mapping[str, bytes | None] | None = None,
-        *,
-        height: int = 0,
-        detail: str = "",
-    ) -> None:
-        """A change of `step` is also logged. A blob is written once, and None removes it."""
-        statements: list[tuple[str, Any]] = []
-        if changes:
-            columns = ", ".join(f"{name} = ?" for name in changes)
-            statements.append(
-                (f"UPDATE duties SET {columns} WHERE {_THIS_DUTY}", (*changes.values(), *duty.key))
-            )
-        if "step" in changes:
-            statements.append(self._step(duty, changes["step"], height, detail))
-        for name, data in (blobs or {}).items():
-            if data is None:
-                statements.append((f"DELETE FROM blobs WHERE {_THIS_DUTY} AND name = ?", (*duty.key, name)))
-            else:
-                statements.append(
-                    ("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", (*duty.key, name, data))
-                )
-        self._write(*statements, size=sum(len(data or b"") for data in (blobs or {}).values()))
+    def earned(self) -> int:
+        return self._ask(queries.earned)
+
+    def expired(self, height: int) -> list[DutyRecord]:
+        """Finished duties that still hold evidence, although its retention ended before `height`."""
+        return self._ask(queries.find_duties, "NOT pruned AND prune_at < ? AND +finished_at >= 0", height)
 
     def blob(self, duty: DutyRecord, name: str) -> bytes | None:
-        rows = self._read(f"SELECT data FROM blobs WHERE {_THIS_DUTY} AND name = ?", *duty.key, name)
+        rows = self._rows(f"SELECT data FROM blobs WHERE {_THIS_DUTY} AND name = ?", *duty.key, name)
         return rows[0][0] if rows else None
 
-    def has_blob(self, duty: DutyRecord, name: str) -> bool:
-        return bool(self._read(f"SELECT 1 FROM blobs WHERE {_THIS_DUTY} AND name = ?", *duty.key, name))
+    def passages(self, duty: DutyRecord) -> list[Passage]:
+        query = f"SELECT step, time, height, detail FROM steps WHERE {_THIS_DUTY} ORDER BY id"
+        return [Passage(Step(step), *rest) for step, *rest in self._rows(query, *duty.key)]
 
-    def steps(self, duty: DutyRecord) -> list[sqlite3.Row]:
-        return self._read(f"SELECT * FROM steps WHERE {_THIS_DUTY} ORDER BY id", *duty.key)
+    def put(self, duty: DutyRecord, height: int) -> None:
+        """Store a duty at its first step."""
+        self.write(duty, [Passage(duty.step, time.time(), height)])
 
-    def assess(
-        self, duty: DutyRecord, assessment: str, pool: Callable[[str | None], tuple[str, str, int]]
+    def write(
+        self, duty: DutyRecord, passages: Sequence[Passage] = (), blobs: Mapping[str, bytes | None] = {}
     ) -> None:
-        """Store an assessment, and add it once to its Worker's record.
+        """The whole record, with its new steps and blobs. A blob is written once, and None removes it."""
 
-        `pool` takes the stored record, and gives the new one with its decision and its count of Tasks.
+        def change(db: sqlite3.Connection) -> None:
+            _write_record(db, duty)
+            _write_passages(db, duty, passages)
+            _write_blobs(db, duty, blobs)
+            _pool_assessment(db, duty)
+            if any(passage.step == Step.REVEALED for passage in passages):
+                _set_meta(db, {queries.HAS_REVEALED: 1})
+
+        self._transact(change, sum(len(data or b"") for data in blobs.values()))
+
+    def forget(self, finished_before: float) -> int:
+        """Delete the rows of old duties whose evidence has gone, and give their number.
+
+        The duty with the newest step stays, since step ids are cursors and must never be given out again.
         """
-        with self._lock:
-            statements: list[tuple[str, Any]] = [
-                (f"UPDATE duties SET assessment = ? WHERE {_THIS_DUTY}", (assessment, *duty.key))
-            ]
-            if not self._read("SELECT 1 FROM pooled WHERE task_id = ?", duty.task_id):
-                earlier = self._read("SELECT record FROM workers WHERE address = ?", duty.worker)
-                row = duty.worker, *pool(earlier[0][0] if earlier else None)
-                statements.append(("INSERT INTO pooled VALUES (?)", (duty.task_id,)))
-                statements.append(("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row))
-            self._write(*statements)
+
+        def change(db: sqlite3.Connection) -> int:
+            rows = db.execute(
+                "SELECT task_id, verify_round, paid FROM duties WHERE pruned AND finished_at < ? AND "
+                "task_id IS NOT (SELECT task_id FROM steps ORDER BY id DESC LIMIT 1) LIMIT ?",
+                (finished_before, _PRUNED_AT_ONCE),
+            ).fetchall()
+            for table in ("duties", "steps", "blobs"):
+                db.executemany(f"DELETE FROM {table} WHERE {_THIS_DUTY}", (row[:2] for row in rows))
+            db.executemany("DELETE FROM pooled WHERE task_id = ?", (row[:1] for row in rows))
+            if paid := sum(row["paid"] or 0 for row in rows):
+                _set_meta(db, {queries.PRUNED_PAY: paid + int(read_meta(db).get(queries.PRUNED_PAY, 0))})
+            return len(rows)
+
+        if not self._rows("SELECT 1 FROM duties WHERE pruned AND finished_at < ? LIMIT 1", finished_before):
+            return 0
+        return self._transact(change)
 
     def hold_space(self, duty_bytes: int, leaving_free: int) -> bool:
-        with self._lock:
+        with self._lock, suppress(OSError):
             return self.reserve.hold(duty_bytes, leaving_free)
+        return False
 
     def checkpoint(self) -> None:
         """Empty SQLite's log, which may still hold rows that were deleted."""
-        with self._lock:
-            self._with_room(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+        self._transact(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
 
     def copy_to(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
         path.touch(0o600)
-        self._read("VACUUM INTO ?", str(path))
+        self._rows("VACUUM INTO ?", str(path))
+
+
+def _set_meta(db: sqlite3.Connection, values: Mapping[str, object]) -> None:
+    for key, value in values.items():
+        if value is None:
+            db.execute("DELETE FROM meta WHERE key = ?", (key,))
+        else:
+            db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, str(value)))
+
+
+def _write_record(db: sqlite3.Connection, duty: DutyRecord) -> None:
+    row = duty.to_row()
+    db.execute(
+        f"INSERT INTO duties ({', '.join(row)}) VALUES ({', '.join(f':{name}' for name in row)}) "
+        f"ON CONFLICT (task_id, verify_round) DO UPDATE SET {', '.join(f'{name} = :{name}' for name in row)}",
+        row,
+    )
+
+
+def _write_passages(db: sqlite3.Connection, duty: DutyRecord, passages: Sequence[Passage]) -> None:
+    """A step that is taken up again after a restart is listed once."""
+    for passage in passages:
+        query = f"SELECT step, detail FROM steps WHERE {_THIS_DUTY} ORDER BY id DESC LIMIT 1"
+        if tuple(db.execute(query, duty.key).fetchone() or ()) != (passage.step, passage.detail):
+            db.execute("INSERT INTO steps VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*duty.key, *astuple(passage)))
+
+
+def _write_blobs(db: sqlite3.Connection, duty: DutyRecord, blobs: Mapping[str, bytes | None]) -> None:
+    for name, data in blobs.items():
+        if data is None:
+            db.execute(f"DELETE FROM blobs WHERE {_THIS_DUTY} AND name = ?", (*duty.key, name))
+        else:
+            db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", (*duty.key, name, data))
+
+
+def _pool_assessment(db: sqlite3.Connection, duty: DutyRecord) -> None:
+    """Add the Task to its Worker's record, once."""
+    if duty.assessment and db.execute("INSERT OR IGNORE INTO pooled VALUES (?)", (duty.task_id,)).rowcount:
+        stored = db.execute("SELECT record FROM workers WHERE address = ?", (duty.worker,)).fetchone()
+        earlier = WorkerRecord.model_validate_json(stored[0]) if stored else WorkerRecord()
+        record = earlier.with_task(duty.assessment)
+        row = duty.worker, record.model_dump_json(), record.decision, record.tasks
+        db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row)

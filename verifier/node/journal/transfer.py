@@ -2,11 +2,12 @@
 
 import io
 import os
-import shutil
+import sqlite3
 import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,12 +15,20 @@ from nacl import bindings, pwhash
 from nacl.exceptions import CryptoError
 
 from verifier.errors import BadInput
-from verifier.files import sync_folder
-from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, require_owner
-from verifier.node.journal.store import Journal, lock_state
+from verifier.files import sync_folder, write_file
+from verifier.node.journal.database import (
+    JOURNAL_FILE,
+    open_for_reading,
+    read_meta,
+    read_version,
+    require_owner,
+)
+from verifier.node.journal.lock import lock_state
+from verifier.node.journal.store import Journal, remove_stray_copies
 
 _MAGIC = b"verifier-journal-export 1\n"
 _FOLDERS = "receipts", "tasks", "manifests"
+_SNAPSHOT = f".{JOURNAL_FILE}.snapshot"
 _CHUNK = 1 << 20
 _FINAL = bindings.crypto_secretstream_xchacha20poly1305_TAG_FINAL
 
@@ -60,59 +69,97 @@ def _unseal(file: IO[bytes], password: str) -> Iterator[bytes]:
         ) from None
 
 
+def _pack(journal: Journal, sealer: _Sealer) -> None:
+    state_dir = journal.state_dir
+    try:
+        journal.copy_to(state_dir / _SNAPSHOT)
+        with tarfile.open(fileobj=sealer, mode="w|", bufsize=_CHUNK) as archive:
+            archive.add(state_dir / _SNAPSHOT, JOURNAL_FILE)
+            for name in filter(lambda name: (state_dir / name).exists(), _FOLDERS):
+                archive.add(state_dir / name, name)
+    finally:
+        remove_stray_copies(state_dir)
+
+
+def _flush(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
 def export_journal(state_dir: Path, target: Path, password: str) -> int:
-    """Gives the number of open duties. The source is retired first, so no crash leaves two live copies."""
+    """Gives the number of open duties.
+
+    The source is retired when all but the file's last mark is on disk, and the file gets its name after
+    that. So a crash leaves neither two live copies nor a short file that passes for the export.
+    """
     open_for_reading(state_dir).close()
+    partial = target.with_name(f".{target.name}.partial")
     with Journal(state_dir) as journal:
+        if journal.problem:
+            raise BadInput(f"{journal.problem}, so it cannot be retired; copy the folder and export the copy")
+        if target.exists():
+            raise BadInput(f"{target} already exists; choose another file")
         was_retired = journal.meta().get("retired")
+        partial.unlink(missing_ok=True)
         try:
-            file = os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
-        except FileExistsError:
-            raise BadInput(f"{target} already exists; choose another file") from None
-        try:
-            with file:
+            with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                _pack(journal, sealer := _Sealer(file, password))
+                _flush(file)
                 journal.set_meta(retired=time.time())
-                journal.copy_to(snapshot := state_dir / "snapshot.sqlite")
-                sealer = _Sealer(file, password)
-                with tarfile.open(fileobj=sealer, mode="w|", bufsize=_CHUNK) as archive:
-                    archive.add(snapshot, JOURNAL_FILE)
-                    for name in filter(lambda name: (state_dir / name).exists(), _FOLDERS):
-                        archive.add(state_dir / name, name)
                 sealer.write(b"", _FINAL)
-                file.flush()
-                os.fsync(file.fileno())
-            sync_folder(target.parent)
+                _flush(file)
+            partial.rename(target)
         except BaseException:
-            target.unlink()
-            journal.set_meta(retired=was_retired)
+            partial.unlink(missing_ok=True)
+            if not target.exists():
+                journal.set_meta(retired=was_retired)
             raise
-        finally:
-            (state_dir / "snapshot.sqlite").unlink(missing_ok=True)
+        sync_folder(target.parent)
         return len(journal.open_duties())
 
 
-def _unpack(source: Path, password: str, staging: Path) -> None:
-    with source.open("rb") as sealed, tempfile.TemporaryFile(dir=staging) as plain:
-        plain.writelines(_unseal(sealed, password))
-        plain.seek(0)
-        with tarfile.open(fileobj=plain) as archive:
-            archive.extractall(staging, filter="data")
+def _require_no_duties(state_dir: Path) -> None:
+    """A start that failed leaves a journal with nothing in it, and that may be replaced."""
+    path = state_dir / JOURNAL_FILE
+    if path.exists() and path.stat().st_size:
+        with closing(sqlite3.connect(path)) as connection:
+            query = "SELECT 1 FROM duties UNION ALL SELECT 1 FROM workers"
+            if read_version(connection, path) and connection.execute(query).fetchone():
+                raise BadInput(f"{state_dir} already holds a journal; import into an empty folder")
+
+
+def _revived(archive: tarfile.TarFile, source: Path, chain_id: str, operator: str) -> tuple[bytes, int]:
+    """The journal's file, fit to run again, and its number of open duties. It is only ever in memory."""
+    stored = archive.extractfile(JOURNAL_FILE)
+    assert stored
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.deserialize(stored.read())
+        read_version(connection, source)
+        with connection:
+            connection.execute("DELETE FROM meta WHERE key = 'retired'")
+        require_owner(read_meta(connection), chain_id, operator)
+        (count,) = connection.execute("SELECT count(*) FROM duties WHERE outcome IS NULL").fetchone()
+        return connection.serialize(), count
 
 
 def import_journal(source: Path, state_dir: Path, password: str, chain_id: str, operator: str) -> int:
-    """Gives the number of open duties. The folder gets its journal last, once all else is in place."""
-    with lock_state(state_dir), tempfile.TemporaryDirectory(dir=state_dir) as temporary:
-        if (state_dir / JOURNAL_FILE).exists():
-            raise BadInput(f"{state_dir} already holds a journal; import into an empty folder")
-        staging = Path(temporary)
-        _unpack(source, password, staging)
-        with Journal(staging) as journal:
-            journal.set_meta(retired=None)
-            require_owner(journal.meta(), chain_id, operator)
-            count = len(journal.open_duties())
-        for name in filter(lambda name: (staging / name).exists(), _FOLDERS):
-            shutil.copytree(staging / name, state_dir / name, dirs_exist_ok=True)
+    """Gives the number of open duties.
+
+    The archive is decrypted into a file with no name, and checked whole. Each part then goes straight to
+    its place, and the journal last. So a crash leaves no stray copy, and the import can be run again.
+    """
+    with lock_state(state_dir), tempfile.TemporaryFile(dir=state_dir) as plain:
+        remove_stray_copies(state_dir)
+        _require_no_duties(state_dir)
+        with source.open("rb") as sealed:
+            plain.writelines(_unseal(sealed, password))
+        plain.seek(0)
+        with tarfile.open(fileobj=plain) as archive:
+            journal, count = _revived(archive, source, chain_id, operator)
+            folders = (member for member in archive if member.name != JOURNAL_FILE)
+            archive.extractall(state_dir, folders, filter="data")
         os.sync()
-        (staging / JOURNAL_FILE).replace(state_dir / JOURNAL_FILE)
-        sync_folder(state_dir)
+        for side_file in state_dir.glob(f"{JOURNAL_FILE}-*"):
+            side_file.unlink()
+        write_file(state_dir / JOURNAL_FILE, journal, durable=True)
     return count
