@@ -1,78 +1,129 @@
-"""The node's decisions, as pure functions: whether to raise a hand, and to commit, report or wait."""
+"""A duty's decisions, as pure functions: to commit, report or wait, and by when."""
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from verifier.protocol.judgment import quorum
 
-_FETCH_BYTES_PER_SECOND = 5e6  # a slow Builder
-_HOST_SECONDS_PER_TOKEN = 50e-6  # several times the measured cost of checking and hashing
+_LEAST_MARGIN_BLOCKS = 4  # to send a transaction, see it land, and send it once more
 
 
 class Action(Enum):
     WAIT = auto()
     COMMIT = auto()
-    REPORT = auto()
+    REPORT = auto()  # naming every Builder
+    REPORT_THE_FAILED = auto()  # naming only those that did not serve us
+
+
+class Data(Enum):
+    AWAITED = auto()  # the Builders have not had their chance yet
+    LACKING = auto()  # no valid output or tokens
+    UNSCORABLE = auto()  # the committed ids are outside the vocabulary or the context
+    FLAWED = auto()  # scorable, but the output is not the decode, or the Worker's values are lacking
+    SOUND = auto()
+
+
+class Time(IntEnum):
+    EARLY = auto()
+    DECISION = auto()
+    LAST_CALL = auto()
 
 
 @dataclass(frozen=True)
 class Peers:
     """The round's other Verifiers. A report counts only if its author has not committed."""
 
-    selected: int
+    selected: int  # with us
     committed: int = 0
     reported: int = 0
+    reported_all: int = 0  # those of the reports that name every Builder
+
+    def _make_a_quorum(self, count: int) -> bool:
+        return count >= quorum(self.selected)
+
+    @property
+    def back_a_commit(self) -> bool:
+        return self._make_a_quorum(self.committed + 1)
+
+    @property
+    def rule_out_a_commit(self) -> bool:
+        return not self._make_a_quorum(self.selected - self.reported)
 
     @property
     def rule_out_a_report(self) -> bool:
-        return self.selected - self.committed < quorum(self.selected)
+        return not self._make_a_quorum(self.selected - self.committed)
 
     @property
-    def confirm_our_report(self) -> bool:
-        return self.reported + 1 >= quorum(self.selected)
+    def confirm_a_report(self) -> bool:
+        return self._make_a_quorum(self.reported_all + 1)
+
+    @property
+    def may_confirm_a_report(self) -> bool:
+        """One that names fewer Builders counts if they are the only attesters, which no query shows."""
+        return self._make_a_quorum(self.reported + 1)
 
 
 @dataclass(frozen=True)
 class Situation:
-    scorable: bool  # the output and tokens are valid, and the model can take them
-    sound: bool  # and the output is their decode, and the Worker's values are valid
-    hopeless: bool  # what was committed can never be scored
-    scored: bool
-    reported: bool
-    time_to_decide: bool
-    report_is_lost: bool = False  # half the last margin has gone, and no report of ours is on chain
+    data: Data
+    time: Time
+    can_commit: bool  # we have our values, or know that there can be none
+    report: Action | None = None  # the kind that we have made
+    report_landed: bool = False
+    builders_failed: bool | None = None  # whether any failed to serve sound data; None until all were asked
 
 
 def decide(now: Situation, peers: Peers) -> Action:
-    """A lone report and a lone commit are both punished, and committing voids our report.
+    """A commit needs a peer's commit, and a report a peer's report. Only a report can still be changed.
 
-    Our own faults appear here only as `scored` staying false, so they never lead to a report.
+    Our own faults appear here only as `can_commit` staying false, so they never lead to a report.
     """
-    stays_excused = now.reported and not now.report_is_lost and peers.confirm_our_report
-    if (now.sound and not stays_excused) or (now.scorable and peers.rule_out_a_report):
-        return Action.COMMIT if now.scored else Action.WAIT
-    return Action.REPORT if not now.reported and (now.hopeless or now.time_to_decide) else Action.WAIT
+    commit = Action.COMMIT if now.can_commit else Action.WAIT
+    if now.data == Data.AWAITED:
+        return Action.WAIT
+    if now.data != Data.LACKING and peers.rule_out_a_report:
+        return commit
+    is_excused = now.report == Action.REPORT and now.report_landed and peers.confirm_a_report
+    if now.time == Time.LAST_CALL and now.can_commit and peers.back_a_commit and not is_excused:
+        return Action.COMMIT
+    if now.data == Data.SOUND:
+        return commit if _lets_sound_data_pass(now, peers) else _hold_back(now)
+    is_due = now.data == Data.UNSCORABLE or now.time >= Time.DECISION
+    return Action.REPORT if is_due and not now.report else Action.WAIT
 
 
-def decision_height(selected_at: int, commit_deadline: int, block_seconds: float) -> int:
-    """Late enough to give the Builders most of the window, and early enough to land a report or a commit."""
-    margin = max(20, math.ceil(30 / block_seconds))
-    return commit_deadline - min(margin, math.ceil((commit_deadline - selected_at) / 3))
+def _lets_sound_data_pass(now: Situation, peers: Peers) -> bool:
+    if not now.report:
+        return not peers.rule_out_a_commit or now.builders_failed is False
+    if now.report == Action.REPORT_THE_FAILED:
+        return peers.back_a_commit
+    is_lost = now.time == Time.LAST_CALL and not now.report_landed and not peers.rule_out_a_commit
+    return is_lost or not peers.may_confirm_a_report
+
+
+def _hold_back(now: Situation) -> Action:
+    return Action.REPORT_THE_FAILED if now.builders_failed and not now.report else Action.WAIT
+
+
+def margin(window_blocks: int, block_seconds: float) -> int:
+    """Blocks kept for landing a message: 20, or 30 s if that is more, but at most a third of the window."""
+    wanted = max(20, math.ceil(30 / block_seconds))
+    return min(wanted, max(_LEAST_MARGIN_BLOCKS, math.ceil(window_blocks / 3)))
+
+
+def decision_height(opened_at: int, deadline: int, block_seconds: float) -> int:
+    """When to stop waiting for the Builders, in the commit phase or the reveal phase."""
+    return deadline - margin(deadline - opened_at, block_seconds)
+
+
+def last_call_height(opened_at: int, deadline: int, block_seconds: float) -> int:
+    """When to stop waiting for a peer's report. The reference sends one 20 blocks before the deadline."""
+    wanted = max(10, math.ceil(8 / block_seconds))
+    return deadline - min(wanted, math.ceil(margin(deadline - opened_at, block_seconds) / 2))
 
 
 def rescue_height(first_sent: int, deadline: int) -> int:
     """When to stop trusting the Builders' relay, and pay for a transaction of our own."""
-    return first_sent + min(10, (deadline - first_sent) // 3)
-
-
-def seconds_needed(tokens: int, queued_tokens: int, tokens_per_second: float, evidence_bytes: int) -> float:
-    """From selection to a signed commit. Attention makes a long Task slower per token, up to about 3x."""
-    weighted = tokens * (1 + tokens / 131_072) + queued_tokens
-    fetching = evidence_bytes / _FETCH_BYTES_PER_SECOND
-    return weighted / tokens_per_second + tokens * _HOST_SECONDS_PER_TOKEN + fetching
-
-
-def has_time(needed_seconds: float, window_blocks: int, block_seconds: float) -> bool:
-    """The work must fit half the commit window. The other half is for a retry, and for landing the commit."""
-    return needed_seconds <= window_blocks * block_seconds / 2
+    left = deadline - first_sent
+    return first_sent + (min(10, left // 3) if left > _LEAST_MARGIN_BLOCKS else 0)

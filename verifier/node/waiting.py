@@ -57,6 +57,12 @@ async def in_own_thread(action: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+async def first_of(*steps: Coroutine[Any, Any, object]) -> None:
+    """Until any one returns. The others are cancelled."""
+    async with Background() as background:
+        await asyncio.wait([background.start(step) for step in steps], return_when=asyncio.FIRST_COMPLETED)
+
+
 class Background:
     """Tasks that are cancelled on leaving the block. One that fails is logged, and stops no other."""
 

@@ -1,124 +1,99 @@
-"""What a duty leaves behind: its assessment, Task folder and receipt, and their pruning."""
+"""What a reveal leaves behind: our bundle with the Builders, and the receipt on our disk."""
 
 import asyncio
-import json
 import logging
-import shutil
-from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 
-from verifier.models.profiles import ModelProfile
-from verifier.node.duty.reveal import Compared
-from verifier.node.duty.scoring import LAST, Scoring
-from verifier.node.duty.state import Duty, Services
-from verifier.node.journal.record import DutyRecord
-from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
-from verifier.protocol.messages import ResultReceipt, VerifyCommit
-from verifier.task.assessment.pool import WorkerRecord
-from verifier.task.assessment.record import Assessment
-from verifier.task.folder import write_task
-from verifier.task.receipt import VALUES_FILE, Receipt, Signatures, Step, pack_values, write_receipt
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-WITHOUT_VALUES = dict.fromkeys((OWN_VALUES, WORKER_VALUES))
-_INPUT_SECONDS = 2
+from verifier.errors import Unavailable
+from verifier.network.builders.builder import Builder
+from verifier.network.builders.objects import StorageConfirmation
+from verifier.network.errors import Advice
+from verifier.network.hedge import together
+from verifier.node.duty.delivery import under_current_key
+from verifier.node.duty.reveal import MANIFEST, PROOF, compare_stored
+from verifier.node.duty.selection import read_selection
+from verifier.node.duty.state import Duty
+from verifier.node.journal.record import Outcome
+from verifier.node.journal.store import OWN_VALUES, WITHOUT_VALUES
+from verifier.protocol.bundles import Bundle
+from verifier.task.receipt import Milestone, Receipt, Signatures, write_receipt
 
-
-def _pooled(assessment: Assessment, stored: str | None) -> tuple[str, str, int]:
-    record = (WorkerRecord.model_validate_json(stored) if stored else WorkerRecord()).with_task(assessment)
-    return record.model_dump_json(), record.decision, record.tasks
+_UPLOAD_TRIES = 5
 
 
-async def assess(scoring: Scoring) -> None:
-    """Runs once the commit is stored, so it can neither change nor delay the vote."""
-    duty, evidence, services = scoring.duty, scoring.evidence, scoring.duty.services
-    await evidence.changed.until(lambda: evidence.values is not None)
-    if not await duty.has_blob(WORKER_VALUES):  # we committed without them, and the reveal waits for them
-        assert evidence.values is not None
-        await duty.save({WORKER_VALUES: await asyncio.to_thread(pack_values, evidence.values)})
-    if not scoring.saw_values:  # late values, a restart or an engine fault; the commit stays as it is
-        await scoring.run(LAST)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_INPUT_SECONDS):
-            await evidence.changed.until(lambda: evidence.is_settled("input"))
-    task, tokens = evidence.as_task(), evidence.tokens
-    assert tokens
-    try:
-        await asyncio.to_thread(
-            write_task, duty.record.task_folder(services.settings.state_dir), task, scoring.verifier.model
+async def upload_bundle(duty: Duty) -> None:
+    """To every Builder. The chain does not ask for it, so it runs beside the reveal and never ahead of it."""
+    await duty.until(lambda: duty.record.signed_reveal or duty.record.outcome)
+    if duty.record.outcome or not (reveal := duty.record.signed_reveal):
+        return
+    bundle = Bundle(await duty.blob(MANIFEST) or b"", {PROOF: await duty.blob(PROOF) or b""})
+
+    def may_pass(error: BaseException) -> bool:
+        return isinstance(error, Unavailable) and getattr(error, "advice", None) != Advice.STOP
+
+    async def store(builder: Builder) -> StorageConfirmation:
+        return await builder.store_bundle(duty.facts, bundle, under_current_key(duty, reveal))
+
+    async def upload(operator: str) -> None:
+        if await duty.blob(name := f"confirmation {operator}"):
+            return
+        pause = wait_exponential(multiplier=duty.services.clock.block_seconds)
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(may_pass),
+            wait=pause,
+            stop=stop_after_attempt(_UPLOAD_TRIES),
+            reraise=True,
         )
-    except OSError as error:
-        duty.log("the Task folder was not kept", logging.WARNING, error=str(error))
-    assessment = await asyncio.to_thread(
-        scoring.verifier.assessor.assess,
-        tokens,
-        evidence.values,
-        scoring.scores,
-        input=task.input,
-        output=task.output.data,
-        committed=True,  # the chain accepted the Worker's signed receipt
-    )
-    stored = assessment.model_dump_json()
-    await services.on_disk(services.journal.assess, duty.record, stored, partial(_pooled, assessment))
-    duty.record = replace(duty.record, assessment=stored)
-    services.metrics.assessments.labels(assessment.decision, assessment.grade).inc()
-    concerns = [finding.id for finding in assessment.concerns]
-    duty.log("assessed", decision=assessment.decision, grade=assessment.grade, concerns=concerns)
+        try:
+            confirmation = await retrying.wraps(duty.services.builders.call)(operator, store)
+        except Unavailable as error:
+            duty.log("the bundle was not stored", logging.WARNING, builder=operator, error=str(error))
+        else:
+            await duty.save({name: confirmation.model_dump_json().encode()})
+
+    await together(*map(upload, duty.record.builders))
 
 
-async def keep_receipt(duty: Duty, model: ModelProfile, compared: Compared) -> None:
-    """The receipt holds the salt, so it is written only for a reveal that has been sent."""
-    services, record = duty.services, duty.record
-    result, ours, worker = compared
-    steps = await services.on_disk(services.journal.steps, record)
+async def keep_receipt(duty: Duty, *, is_final: bool = False) -> None:
+    """The receipt holds the salt, so it is written only for a reveal that has left.
+
+    One that could not wait for the assessment is written again with it, from the values in the journal.
+    """
+    services = duty.services
+    await duty.until(lambda: duty.record.reveal_height or duty.record.outcome)
+    has_left = duty.record.reveal_height or duty.record.outcome in (Outcome.REVEALED, Outcome.UNKNOWN)
+    if not (has_left and duty.record.signed_reveal and await duty.blob(OWN_VALUES)):
+        return
+    if not is_final:
+        await duty.until(lambda: duty.record.assessment or duty.record.uncompared, duty.grace_seconds)
+    await read_selection(duty)
+    model, compared = (await services.models.verifier(duty.model_key)).model, await compare_stored(duty)
+    record, passages = duty.record, await services.on_disk(services.journal.passages, duty.record)
+    assert compared and record.salt and record.signed_commit and record.signed_reveal
+    key = record.reveal_public_key or services.identity.key.public_key  # version 1 of the journal kept none
     receipt = Receipt.of(
         duty.facts,
         model,
-        result,
-        record.salt or b"",
+        compared.result,
+        record.salt,
         placeholder=False,
-        stack=json.loads(record.stack or "{}"),
-        assessment=record.assessment and Assessment.model_validate_json(record.assessment),
+        stack=record.stack,
+        assessment=record.assessment,
+        uncompared=record.uncompared,
         signatures=Signatures(
-            service_public_key=services.identity.key.public_key,
-            commit=VerifyCommit.model_validate_json(record.signed_commit or ""),
-            reveal=ResultReceipt.model_validate_json(record.signed_reveal or ""),
+            service_public_key=key,
+            commit_public_key=None if record.commit_public_key == key else record.commit_public_key,
+            commit=record.signed_commit,
+            reveal=record.signed_reveal,
         ),
         timeline=tuple(
-            Step(step=row["step"], time=datetime.fromtimestamp(row["time"], UTC), height=row["height"])
-            for row in steps
+            Milestone(step=item.step, time=datetime.fromtimestamp(item.time, UTC), height=item.height)
+            for item in passages
         ),
     )
     folder = record.receipt_folder(services.settings.state_dir)
-    await asyncio.to_thread(write_receipt, folder, receipt, ours, worker, durable=True)
-
-
-async def _retention_end(services: Services, record: DutyRecord) -> int | None:
-    """None while the Task can still be challenged."""
-    task = await services.chain.task(bytes.fromhex(record.task_id))
-    if not task or not task.active:
-        return 0
-    core = task.active.core
-    return core.task_finality_height and core.task_finality_height + core.evidence_retention_blocks_snapshot
-
-
-async def prune(services: Services) -> None:
-    """Once retention is over, a Task's data and token ids go. receipt.json stays."""
-    journal, state_dir, height = services.journal, services.settings.state_dir, services.clock.height
-    has_pruned = False
-    for record in await services.on_disk(journal.retained, height):
-        end = await _retention_end(services, record) if record.prune_at is None else record.prune_at
-        if end is None:
-            continue
-        if end >= height:
-            await services.on_disk(journal.update, record, {"prune_at": end})
-            continue
-        if record.task_folder(state_dir).exists():
-            await asyncio.to_thread(shutil.rmtree, record.task_folder(state_dir))
-        for path in record.receipt_folder(state_dir).glob(f"*{VALUES_FILE}*"):  # with any half-written copy
-            path.unlink()
-        await services.on_disk(journal.update, record, {"pruned": True}, WITHOUT_VALUES)
-        has_pruned = True
-    if has_pruned:
-        await services.on_disk(journal.checkpoint)
+    await asyncio.to_thread(write_receipt, folder, receipt, compared.ours, compared.worker, durable=True)
+    if is_final or record.assessment or record.uncompared:
+        await duty.save(WITHOUT_VALUES)

@@ -1,111 +1,179 @@
-"""From selection to a stored, signed commit, or to a report that the data is unavailable."""
+"""The commit phase: to a commit that is on chain, or to a report that the data is unavailable."""
 
 import asyncio
-import json
 import logging
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 
 from verifier.errors import Unavailable
-from verifier.network.hedge import together
+from verifier.network.chain.views import CommitState, Report
+from verifier.node.duty.delivery import Delivery, as_landed
+from verifier.node.duty.peers import CommitPhase, every_builder
 from verifier.node.duty.scoring import Scoring
 from verifier.node.duty.state import Duty
-from verifier.node.journal.record import Step
-from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
-from verifier.node.policy import Action, Peers, Situation, decide, decision_height
+from verifier.node.journal.record import Fault, Outcome, Step
+from verifier.node.journal.store import DISK_ERRORS, OWN_VALUES, WORKER_VALUES
+from verifier.node.policy import (
+    Action,
+    Data,
+    Situation,
+    Time,
+    decide,
+    decision_height,
+    last_call_height,
+    rescue_height,
+)
 from verifier.node.waiting import Background
 from verifier.protocol.messages import VerifyCommit, builder_bitmap, result_commitment
 from verifier.protocol.values import verifier_value_root
 from verifier.task.receipt import pack_values
-from verifier.task.scoring import own_values
+
+_TRIAL_BLOCKS = 3  # that the Builders get before we name them, however late we came
 
 
-def _every_builder(duty: Duty) -> bytes:
-    return builder_bitmap(range(len(duty.builders)), len(duty.builders))
+class ForeignCommit(Exception):
+    """Another process holds our key, or this journal is not the one that served the duty."""
 
 
-async def read_peers(duty: Duty) -> tuple[Peers, bool]:
-    """What the other Verifiers have done, and whether our own report is on chain."""
-    chain, others = duty.services.chain, [operator for operator in duty.selected if operator != duty.operator]
-    commits = await together(*(duty.row(chain.commit, operator) for operator in others))
-    silent = {operator for operator, commit in zip(others, commits, strict=True) if not commit}
-    # The reference names only the Builder that served it invalid data, which need not confirm anything.
-    reporters = {
-        report.verifier_operator_address
-        for report in await duty.row(chain.reports) or ()
-        if report.unavailable_task_builder_bitmap == _every_builder(duty)
-    }
-    return Peers(
-        len(duty.selected), len(others) - len(silent), len(silent & reporters)
-    ), duty.operator in reporters
+class _Deliberation:
+    """Watches the data and the peers, and reports on the way, until it is right to commit."""
 
+    def __init__(self, scoring: Scoring, background: Background) -> None:
+        self._scoring, self._duty, self._evidence = scoring, scoring.duty, scoring.evidence
+        self._background = background
+        self._phase = CommitPhase(scoring.duty)
+        self._began_at = scoring.duty.services.clock.height
+        self._served: dict[str, bool] = {}  # by Builder, from the survey
+        self._survey: asyncio.Task[None] | None = None
+        self._sending: asyncio.Task[None] | None = None
 
-def _situation(scoring: Scoring, decide_at: int, report_landed: bool) -> Situation:
-    duty, evidence, height = scoring.duty, scoring.evidence, scoring.duty.services.clock.height
-    scorable = bool(evidence.output and evidence.tokens and not scoring.unscorable)
-    return Situation(
-        scorable=scorable,
-        sound=scorable and evidence.values is not None and not scoring.not_the_decode,
-        hopeless=scoring.unscorable is not None,
-        scored=scoring.is_done,
-        reported=bool(duty.record.reported),
-        time_to_decide=height >= decide_at,
-        report_is_lost=not report_landed and 2 * height >= decide_at + duty.deadline,
-    )
+    async def should_commit(self) -> bool:
+        duty, now = self._duty, self._situation()
+        if now.can_commit or now.report or now.time > Time.EARLY:
+            await self._read_the_chain()
+            now = self._situation()
+        peers = self._phase.peers
+        if now.data == Data.SOUND and peers.rule_out_a_commit and not now.report and not self._survey:
+            self._survey = self._background.start(self._evidence.survey(self._note_served))
+        action = decide(now, peers)
+        if action in (Action.REPORT, Action.REPORT_THE_FAILED):
+            await self._store_report(action)
+        is_sending = self._sending and not self._sending.done()
+        if (
+            duty.record.report
+            and not duty.record.report_height
+            and not is_sending
+            and action != Action.COMMIT
+        ):
+            self._sending = self._background.start(self._send_report())
+        return action == Action.COMMIT
 
+    def _note_served(self, builder: str, served: bool) -> None:
+        self._served[builder] = served
+        self._duty.changed.fire()
 
-async def prepare_commit(scoring: Scoring) -> None:
-    """Returns when a commit is stored, or the deadline has come without one."""
-    duty, evidence, clock = scoring.duty, scoring.evidence, scoring.duty.services.clock
-    decide_at = decision_height(duty.record.selected_height or 0, duty.deadline, clock.block_seconds)
-    peers, report_landed = Peers(len(duty.selected)), False
-    async with Background() as background:
-        background.start(scoring.run(duty.deadline))
-        sending: asyncio.Task[None] | None = None
-        while clock.height < duty.deadline:
-            changed, now = evidence.changed.next, _situation(scoring, decide_at, report_landed)
-            if now.reported or (not now.sound and (now.scored or now.hopeless or now.time_to_decide)):
-                with suppress(Unavailable):  # what was last seen stands
-                    peers, report_landed = await read_peers(duty)
-            action = decide(_situation(scoring, decide_at, report_landed), peers)
-            if action == Action.COMMIT:
-                return await _store_commit(scoring)
-            if action == Action.REPORT:
-                lacking = (f"{name}: {why}" for name, why in evidence.problems.items() if name != "input")
-                cause = (
-                    scoring.unscorable
-                    or scoring.not_the_decode
-                    or "; ".join(lacking)
-                    or "no Builder answered in time"
-                )
-                await duty.save(step=Step.REPORTED, reported=True, detail=str(cause))
-            if duty.record.reported and not report_landed and (sending is None or sending.done()):
-                sending = background.start(_send_report(duty))
-            await clock.tick(changed)
-    return None
+    async def _read_the_chain(self) -> None:
+        duty = self._duty
+        with suppress(Unavailable):
+            await self._phase.read()
+        if commit := self._phase.commits.get(duty.operator):
+            await note_commit(duty, commit)
+        await note_report(duty, self._phase.reports.values())
 
+    def _time(self) -> Time:
+        duty, clock = self._duty, self._duty.services.clock
+        window = duty.record.selected_height or 0, duty.deadline, clock.block_seconds
+        if clock.height >= last_call_height(*window):
+            return Time.LAST_CALL
+        return Time.DECISION if clock.height >= decision_height(*window) else Time.EARLY
 
-async def _send_report(duty: Duty) -> None:
-    try:
-        await duty.services.sender.report(
-            duty.task_id, duty.verify_round, _every_builder(duty), duty.deadline
+    def _data(self) -> Data:
+        scoring, evidence = self._scoring, self._evidence
+        if scoring.unscorable:
+            return Data.UNSCORABLE
+        lacking = [name for name in ("output", "tokens", "values") if getattr(evidence, name) is None]
+        is_fresh = self._duty.services.clock.height < self._began_at + _TRIAL_BLOCKS
+        if lacking and is_fresh and not any(name in evidence.problems for name in lacking):
+            return Data.AWAITED
+        if not (evidence.output and evidence.tokens):
+            return Data.LACKING
+        return Data.FLAWED if lacking or scoring.not_the_decode else Data.SOUND
+
+    def _failed(self) -> list[int]:
+        """Places of the Builders that did not serve us. One that is still silent is among them."""
+        return [place for place, name in enumerate(self._duty.record.builders) if not self._served.get(name)]
+
+    def _situation(self) -> Situation:
+        record, time = self._duty.record, self._time()
+        is_surveyed = self._survey and (
+            len(self._served) == len(record.builders)
+            or (time == Time.LAST_CALL and any(self._served.values()))
         )
-    except Unavailable as error:
-        duty.log("the report was not sent", logging.WARNING, error=str(error))
+        kind = Action.REPORT if record.report == every_builder(self._duty) else Action.REPORT_THE_FAILED
+        return Situation(
+            self._data(),
+            time,
+            can_commit=self._scoring.values is not None,
+            report=kind if record.report else None,
+            report_landed=record.report_height is not None,
+            builders_failed=bool(self._failed()) if is_surveyed else None,
+        )
+
+    async def _store_report(self, action: Action) -> None:
+        duty, scoring, count = self._duty, self._scoring, len(self._duty.record.builders)
+        if action == Action.REPORT_THE_FAILED:
+            failed = self._failed()
+            cause = f"our peers have reported, and {len(failed)} of {count} Builders did not serve us"
+            return await duty.reach(Step.REPORTED, cause, report=builder_bitmap(failed, count))
+        lacking = "; ".join(
+            f"{name}: {why}" for name, why in self._evidence.problems.items() if name != "input"
+        )
+        cause = str(scoring.unscorable or scoring.not_the_decode or lacking or "no Builder answered in time")
+        return await duty.reach(Step.REPORTED, cause, report=every_builder(duty))
+
+    async def _send_report(self) -> None:
+        duty, scoring = self._duty, self._scoring
+        is_invalid = bool(scoring.unscorable or scoring.not_the_decode or self._evidence.invalid - {"input"})
+        assert duty.record.report
+        if duty.services.clock.is_past(duty.deadline):
+            return
+        try:
+            await duty.services.sender.report(
+                duty.task_id, duty.verify_round, duty.record.report, duty.deadline, invalid=is_invalid
+            )
+        except Unavailable as error:
+            duty.log("the report was not sent", logging.WARNING, error=str(error))
+
+
+async def commit_or_report(duty: Duty, scoring: Scoring) -> None:
+    """Returns when a commit is stored. A duty that stays with its report waits here for the round to end."""
+    if duty.record.signed_commit:
+        return
+    async with Background() as background:
+        if commit := await duty.ask_row(duty.services.chain.commit, duty.operator):
+            await note_commit(duty, commit)
+        background.start(duty.retry(lambda: scoring.run(duty.deadline), "scoring", "engine"))
+        deliberation = _Deliberation(scoring, background)
+        while True:
+            changed = duty.changed.next
+            if await deliberation.should_commit():
+                await _store_commit(scoring)
+                return
+            await duty.services.clock.tick(changed)
 
 
 async def _store_commit(scoring: Scoring) -> None:
-    duty, evidence, identity = scoring.duty, scoring.evidence, scoring.duty.services.identity
-    scope, tokens, worker = duty.facts.verifier_scope(duty.operator), evidence.tokens, evidence.values
-    assert tokens
+    duty, ours, worker = scoring.duty, scoring.values, scoring.evidence.values
+    scope = duty.facts.verifier_scope(duty.operator)
+    assert ours is not None
 
     def fix_values() -> tuple[bytes, dict[str, bytes | None]]:
-        ours = own_values(tokens.generated, scoring.scores, scoring.verifier.model.profile.required_top_k)
-        theirs = None if worker is None else pack_values(worker)
+        theirs = None if worker is None or scoring.unscorable else pack_values(worker)
         return verifier_value_root(scope, ours), {OWN_VALUES: pack_values(ours), WORKER_VALUES: theirs}
 
     root, blobs = await asyncio.to_thread(fix_values)
-    salt = secrets.token_bytes(32)
+    salt, identity = secrets.token_bytes(32), duty.services.identity
     commit = VerifyCommit(
         chain_id=identity.chain_id,
         task_id=duty.task_id,
@@ -114,12 +182,68 @@ async def _store_commit(scoring: Scoring) -> None:
         service_authorization_nonce=identity.nonce,
         commit_hash=result_commitment(scope, root, salt),
         expiry_height=duty.deadline,
-    ).signed_with(identity.key)
-    await duty.save(
+    )
+    await duty.reach(
+        Step.SCORED,
+        "every position is missing" if scoring.unscorable else "",
         blobs,
-        step=Step.SCORED,
         salt=salt,
         value_root=root,
-        signed_commit=commit.model_dump_json(),
-        stack=json.dumps(scoring.verifier.scorer.info.stack),
+        stack=scoring.stack,
+        signed_commit=commit.signed_with(identity.key),
+        commit_public_key=identity.key.public_key,
+        values_refusal=scoring.evidence.values_refusal if worker is None else None,
+        uncompared=f"the Task cannot be scored ({scoring.unscorable})" if scoring.unscorable else None,
     )
+
+
+async def land_commit(duty: Duty) -> None:
+    services, commit, clock = duty.services, duty.record.signed_commit, duty.services.clock
+    assert commit
+    if duty.record.commit_height:
+        return
+    # A commit whose salt dies with the process cannot be revealed, so a failing disk gets a few blocks.
+    give_up_at = rescue_height(clock.height, commit.expiry_height)
+    while not duty.is_stored and clock.height < give_up_at:
+        await clock.tick(duty.changed.next)
+    delivery = Delivery(
+        duty,
+        "commit",
+        commit,
+        by_builder=lambda builder, signed: builder.submit_commit(signed),
+        by_transaction=lambda signed: services.sender.commit(signed),
+    )
+    await note_commit(duty, await delivery.land(services.chain.commit))
+
+
+async def note_report(duty: Duty, reports: Iterable[Report]) -> None:
+    for report in reports:
+        if report.verifier_operator_address == duty.operator and not duty.record.report_height:
+            await duty.save(report=report.unavailable_task_builder_bitmap, report_height=report.report_height)
+
+
+async def note_commit(duty: Duty, landed: CommitState) -> None:
+    """The chain has a commit in our name. If it is not this journal's, the duty closes here."""
+    services, commit = duty.services, duty.record.signed_commit
+    if not commit or commit.commit_hash != landed.commit_hash:
+        await _close_as_foreign(duty, landed)
+        raise ForeignCommit
+    services.metrics.blocks_left.labels("commit").observe(commit.expiry_height - landed.commit_height)
+    commit, key = as_landed(duty, commit, duty.record.commit_public_key, landed.commit_signing_digest)
+    await duty.reach(
+        Step.COMMITTED,
+        f"in block {landed.commit_height}",
+        commit_height=landed.commit_height,
+        signed_commit=commit,
+        commit_public_key=key,
+    )
+    services.candidacy.notify_result(duty.facts, commit.expiry_height)
+
+
+async def _close_as_foreign(duty: Duty, landed: CommitState) -> None:
+    """We cannot open it, so it counts as a fault unless the chain shows a reveal."""
+    services, why = duty.services, "the chain holds a commit that this journal did not make"
+    services.troubles.report("foreign_commit", f"for Task {duty.record.task_id}, {why}")
+    with suppress(*DISK_ERRORS):
+        await services.on_disk(services.journal.set_meta, foreign_commit=duty.record.task_id)
+    await duty.close(Outcome.FOREIGN, why, fault=Fault.NO_REVEAL, commit_height=landed.commit_height)

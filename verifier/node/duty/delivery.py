@@ -4,71 +4,98 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import cycle
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from verifier.errors import Unavailable
 from verifier.network.builders.builder import Builder
 from verifier.network.errors import Advice, AllBuildersFailed
 from verifier.node.duty.state import Duty
 from verifier.node.policy import rescue_height
-from verifier.node.waiting import Background, persist
+from verifier.node.waiting import Background
+from verifier.protocol.messages import ResultReceipt, VerifyCommit
 
 T = TypeVar("T")
+Message = TypeVar("Message", VerifyCommit, ResultReceipt)
+
+
+def under_current_key(duty: Duty, message: Message) -> Message:
+    """The chain takes no other. Signatures are deterministic, so every try sends the same bytes."""
+    identity = duty.services.identity
+    if message.service_authorization_nonce == identity.nonce:
+        return message
+    return message.replace(service_authorization_nonce=identity.nonce).signed_with(identity.key)
+
+
+def as_landed(duty: Duty, message: Message, key: bytes | None, digest: bytes) -> tuple[Message, bytes | None]:
+    """Of the stored message and the one signed after a rotation, that which the chain took, with its key."""
+    current = under_current_key(duty, message)
+    if current.signing_digest() == digest:
+        return current, duty.services.identity.key.public_key
+    return message, key
 
 
 @dataclass
-class Delivery:
+class Delivery(Generic[Message]):
     """Every route sends the same signed bytes, so it is harmless for them to race."""
 
     duty: Duty
     name: str
-    deadline: int
-    by_builder: Callable[[Builder], Awaitable[object]]
-    by_transaction: Callable[[], Awaitable[object]]
-    by_bus: Callable[[], Awaitable[object]] | None = None
+    message: Message
+    by_builder: Callable[[Builder, Message], Awaitable[object]]
+    by_transaction: Callable[[Message], Awaitable[object]]
 
-    async def land(self, on_chain: Callable[..., Awaitable[T | None]]) -> T | None:
-        """The chain's row for it, or None if the deadline passed without one."""
+    async def land(self, on_chain: Callable[..., Awaitable[T | None]]) -> T:
+        """The chain's row for it. This goes on looking after the deadline, since an endpoint may lag."""
         duty, clock = self.duty, self.duty.services.clock
-        self._rescue_at = rescue_height(clock.height, self.deadline)
+        self._rescue_at = rescue_height(clock.height, self.message.expiry_height)
         async with Background() as background:
-            if clock.height < self.deadline:
-                background.start(self._rescue())
-                if duty.verify_round == 1:
-                    background.start(self._relay())
-                    if self.by_bus:
-                        background.start(persist(self.by_bus, "publishing", fields=duty.labels))
-                else:
-                    self._rescue_at = clock.height  # Builders relay only round 1
-                await clock.tick()
+            if duty.verify_round == 1:
+                background.start(duty.retry(self._relay, "relaying"))
+            else:
+                self._rescue_at = clock.height  # Builders relay only round 1
+            background.start(duty.retry(self._rescue, "sending"))
             while True:
-                is_late = clock.height > self.deadline  # read first: the state may be a block behind
-                if (row := await duty.ask_row(on_chain, duty.operator)) or is_late:
-                    return row
                 await clock.tick()
+                if row := await duty.ask_row(on_chain, duty.operator):
+                    return row
+
+    @property
+    def _is_of_use(self) -> bool:
+        return not self.duty.services.clock.is_past(self.message.expiry_height)
 
     async def _relay(self) -> None:
         """One Builder at a time, and another whenever two blocks pass without it landing."""
-        duty, services = self.duty, self.duty.services
-        for builder in cycle(sorted(duty.builders, key=lambda builder: builder != duty.announcer)):
+        duty, services, builders = self.duty, self.duty.services, self.duty.record.builders
+
+        async def submit(builder: Builder) -> object:
+            return await self.by_builder(builder, under_current_key(duty, self.message))
+
+        for builder in cycle(sorted(builders, key=lambda builder: builder != duty.announcer)):
+            if not self._is_of_use:
+                return
             try:
-                delay = services.clock.block_seconds
-                await services.builders.first(duty.builders, self.by_builder, prefer=builder, delay=delay)
+                await services.builders.first(
+                    builders, submit, prefer=builder, delay=services.clock.block_seconds
+                )
                 await services.clock.tick()
             except AllBuildersFailed as failure:
                 if all(getattr(cause, "advice", None) != Advice.RETRY for cause in failure.causes.values()):
-                    self._rescue_at = services.clock.height
+                    self._rescue_at = min(self._rescue_at, services.clock.height)
             await services.clock.tick()
 
     async def _rescue(self) -> None:
         duty, clock = self.duty, self.duty.services.clock
-        while clock.height < self._rescue_at:
+        # Blocks are counted as well, since the height that set the time may have been too high.
+        for _ in range(max(0, self._rescue_at - clock.height)):
+            if clock.height >= self._rescue_at:
+                break
             await clock.tick()
-        duty.log("sending it ourselves", logging.WARNING, message=self.name)
-        duty.services.metrics.rescues.labels(self.name).inc()
-        while clock.height < self.deadline:
+        if self._is_of_use:
+            duty.log("sending it ourselves", logging.WARNING, message=self.name)
+            duty.services.metrics.rescues.labels(self.name).inc()
+        while self._is_of_use:
             try:
-                await self.by_transaction()
+                await self.by_transaction(under_current_key(duty, self.message))
                 await clock.tick()
             except Unavailable as error:
                 duty.log("the transaction was not sent", logging.WARNING, message=self.name, error=str(error))

@@ -1,56 +1,34 @@
-"""One duty's durable state, and the node's services that it works with."""
+"""One duty while it runs: its record, and its questions to the chain."""
 
 import asyncio
-import json
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, ParamSpec, TypeVar
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-from verifier.network.builders.candidacy import Candidacy
-from verifier.network.builders.directory import Builders
-from verifier.network.chain.client import Chain
-from verifier.network.chain.sender import Sender
+from verifier.network.chain.views import Task
 from verifier.network.errors import NotYet
-from verifier.network.identity import Identity
-from verifier.node.clock import Clock
-from verifier.node.journal.record import FAILURES, DutyRecord
-from verifier.node.journal.store import Journal
+from verifier.node.journal.record import FAILURES, DutyRecord, Outcome, Passage, Step
 from verifier.node.logs import event
-from verifier.node.metrics import Metrics
-from verifier.node.models import Key, Models
-from verifier.node.settings import Settings
-from verifier.node.waiting import persist
+from verifier.node.models import Key
+from verifier.node.services import Services
+from verifier.node.waiting import Signal, persist
 from verifier.protocol.facts import TaskFacts
+from verifier.protocol.profile import Profile
 
-P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Services:
-    settings: Settings
-    identity: Identity
-    journal: Journal
-    journal_thread: Executor
-    clock: Clock
-    chain: Chain
-    builders: Builders
-    sender: Sender
-    candidacy: Candidacy | None
-    models: Models
-    metrics: Metrics
-
-    async def on_disk(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Journal calls run in order on one thread, so a slow disk never stops the loop."""
-        call = partial(action, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(self.journal_thread, call)
+_WRITE_SECONDS = 2  # after which a duty goes on without the disk
+_FORGOTTEN_BLOCKS = 200  # for which no endpoint has had the Task, past its last deadline
 
 
 class Duty:
-    """`record` changes only after the journal has, so nothing is ever sent on the strength of memory."""
+    """`record` changes once the journal has the change. If the disk fails, the duty goes on from memory.
+
+    That is never worse than stopping: a duty that waits for its disk is missed for certain.
+    """
 
     def __init__(self, services: Services, record: DutyRecord, announcer: str | None = None) -> None:
         self.services = services
@@ -59,18 +37,27 @@ class Duty:
         self.task_id, self.verify_round = bytes.fromhex(record.task_id), record.verify_round
         self.operator = services.identity.operator
         self.labels: dict[str, Any] = {"task_id": record.task_id, "round": record.verify_round}
+        self.changed = Signal()  # of the record, the evidence or the scores
+        self.done = asyncio.Event()  # the round has closed, and the receipt is written or can wait
+        self._wanted = self._stored = record
+        self._passages: list[Passage] = []  # these two hold what the journal lacks
+        self._blobs: dict[str, bytes | None] = {}
+        self._disk_fails = False
+        self._absent_since: int | None = None
 
-    @cached_property
+    @property
     def facts(self) -> TaskFacts:
-        return TaskFacts.model_validate_json(self.record.facts or "")
+        assert self.record.facts
+        return self.record.facts
 
     @property
-    def builders(self) -> list[str]:
-        return list(json.loads(self.record.builders or ""))
+    def profile(self) -> Profile:
+        assert self.record.profile
+        return self.record.profile
 
     @property
-    def selected(self) -> list[str]:
-        return list(json.loads(self.record.selected or ""))
+    def peers(self) -> list[str]:
+        return [operator for operator in self.record.selected if operator != self.operator]
 
     @property
     def model_key(self) -> Key:
@@ -81,15 +68,37 @@ class Duty:
         """The last height for whatever must be sent next."""
         return self.record.reveal_deadline or self.record.commit_deadline or 0
 
+    @property
+    def grace_seconds(self) -> float:
+        """For a chore that is probably about to finish."""
+        return 5 + self.record.tokens / 1000
+
     def log(self, name: str, level: int = logging.INFO, **fields: Any) -> None:
         event(name, level, **self.labels, height=self.services.clock.height, **fields)
+
+    async def until(self, holds: Callable[[], object], seconds: float | None = None) -> None:
+        """For what `changed` announces. It also returns when `seconds` have passed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.changed.until(holds)
+
+    async def retry(self, action: Callable[[], Awaitable[T]], what: str, part: str = "duty") -> T:
+        """Through any fault of ours, for as long as the caller waits."""
+        return await persist(
+            action,
+            what,
+            on=Exception,
+            longest_pause=min(5, 2 * self.services.clock.block_seconds) if self.record.at_risk else 30,
+            on_failure=self.services.metrics.faults.labels(part).inc,
+            fields=self.labels,
+        )
 
     async def ask(self, query: Callable[..., Awaitable[T]], *args: object) -> T:
         """A chain query about this Task, however long the chain takes to answer."""
         return await persist(partial(query, self.task_id, *args), "a chain query", fields=self.labels)
 
     async def row(self, query: Callable[..., Awaitable[T]], *args: object) -> T | None:
-        """One try for a row of this round. A stage that the chain has not reached has no rows."""
+        """One try for a row of this round. None means only that this answer lacks it."""
         try:
             return await query(self.task_id, self.verify_round, *args)
         except NotYet:
@@ -98,21 +107,85 @@ class Duty:
     async def ask_row(self, query: Callable[..., Awaitable[T]], *args: object) -> T | None:
         return await persist(partial(self.row, query, *args), "a chain query", fields=self.labels)
 
-    async def save(
-        self, blobs: Mapping[str, bytes | None] | None = None, detail: str = "", **changes: Any
+    async def task(self) -> Task:
+        """Neither active nor terminal if the answer lacks it."""
+        task = await self.ask(self.services.chain.task)
+        if task and (task.active or task.terminal):
+            self._absent_since = None
+            return task
+        if self._absent_since is None:
+            self._absent_since = self.services.clock.height
+            self.log("no endpoint has the Task just now; the duty goes on", logging.WARNING)
+        self._absent_since = min(self._absent_since, self.services.clock.height)
+        return Task()
+
+    @property
+    def is_forgotten(self) -> bool:
+        """The Task has long been absent, and every deadline that we stored is long past."""
+        last = max(self.record.assignment_deadline or 0, self.record.verify_deadline or 0, self.deadline)
+        since = self._absent_since
+        return since is not None and self.services.clock.is_past(max(since, last) + _FORGOTTEN_BLOCKS)
+
+    async def reach(
+        self, step: Step, detail: str = "", blobs: Mapping[str, bytes | None] = {}, **changes: Any
     ) -> None:
-        services = self.services
-        update = services.journal.update
-        await services.on_disk(
-            update, self.record, changes, blobs, height=services.clock.height, detail=detail
-        )
-        self.record = replace(self.record, **changes)
-        if "step" in changes:
-            level = logging.ERROR if self.record.outcome in FAILURES else logging.INFO
-            self.log(changes["step"], level, **({"detail": detail} if detail else {}))
+        self._passages.append(Passage(step, time.time(), self.services.clock.height, detail))
+        await self.save(blobs, step=step, **changes)
+        level = logging.ERROR if step == Step.CLOSED and self.record.outcome in FAILURES else logging.INFO
+        self.log(step, level, **({"detail": detail} if detail else {}))
+
+    async def close(self, outcome: Outcome, why: str, **changes: Any) -> None:
+        is_first = self.record.outcome is None  # a later sight of the chain may correct it
+        await self.reach(Step.CLOSED, f"{outcome}: {why}", outcome=outcome, **changes)
+        if is_first:
+            self.services.metrics.duties.labels(outcome).inc()
+
+    async def save(self, blobs: Mapping[str, bytes | None] = {}, **changes: Any) -> None:
+        self._blobs |= blobs
+        self._wanted = replace(self._wanted, **changes)
+        self.changed.fire()
+        try:
+            await self.until(lambda: self.is_stored or self._disk_fails)
+        finally:
+            self.record = self._wanted
+            self.changed.fire()
+
+    @property
+    def is_stored(self) -> bool:
+        return self._stored is self._wanted
 
     async def blob(self, name: str) -> bytes | None:
+        if name in self._blobs:
+            return self._blobs[name]
         return await self.services.on_disk(self.services.journal.blob, self.record, name)
 
-    async def has_blob(self, name: str) -> bool:
-        return await self.services.on_disk(self.services.journal.has_blob, self.record, name)
+    async def keep_stored(self) -> None:
+        """Runs beside the duty, and gives the journal each change until it has taken it."""
+        while True:
+            await self.until(lambda: not self.is_stored)
+            await self.retry(self._write, "writing the journal", part="journal")
+
+    async def _write(self) -> None:
+        services = self.services
+        record, passages, blobs = self._wanted, list(self._passages), dict(self._blobs)
+        is_slow = asyncio.get_running_loop().call_later(_WRITE_SECONDS, self._note_disk, "writes hang")
+        try:
+            await services.on_disk(services.journal.write, record, passages, blobs)
+        except Exception as error:
+            self._note_disk(str(error))
+            raise
+        finally:
+            is_slow.cancel()
+        self._stored = record
+        del self._passages[: len(passages)]
+        for name in [name for name, data in blobs.items() if self._blobs[name] is data]:
+            del self._blobs[name]
+        self._note_disk(None)
+
+    def _note_disk(self, problem: str | None) -> None:
+        if problem:
+            self.services.troubles.report("journal", f"a duty is held only in memory: {problem}")
+        elif self._disk_fails:
+            self.services.troubles.clear("journal")
+        self._disk_fails = problem is not None
+        self.changed.fire()
