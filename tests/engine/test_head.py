@@ -53,7 +53,12 @@ def test_ties_go_to_the_emitted_token_and_then_the_lowest_id(device, top_k):
 
 def expected_draw(logits, one, row):
     settings, earlier, x = one.sampling, one.output[:row], logits.copy()
-    seen = list({*one.prompt, *earlier})
+    for token, bias in settings.logit_bias:
+        x[token] += bias
+    seen = list({*one.prompt, *earlier} if settings.repetition_in_prompt else {*earlier})
+    if settings.penalty_window:
+        earlier = np.concatenate([one.prompt, earlier])[-settings.penalty_window :]
+        seen = list({*earlier})
     x[seen] = np.where(
         x[seen] > 0, x[seen] / settings.repetition_penalty, x[seen] * settings.repetition_penalty
     )
@@ -89,9 +94,14 @@ def expected_draw(logits, one, row):
         Sampling(0.7, 4, presence_penalty=1.5, frequency_penalty=-0.25),
         Sampling(0, repetition_penalty=2),
         Sampling(1.2, 40, 0.9, -0.5, 0.5, 0.5),
+        Sampling(0, repetition_penalty=2, repetition_in_prompt=False),
+        Sampling(0.5, 0, 1, 1, 0.25, 2, penalty_window=8),
+        Sampling(0.5, 0, 1, 1, 0.25, 2, penalty_window=64),
+        Sampling(1, logit_bias=((3, 4.0), (299, -20.0))),
+        Sampling(1, repetition_penalty=2, logit_bias=((3, 4.0),)),
     ],
 )
-def test_draws_follow_vllms_sampler_and_keep_tiny_masses(device, sampling, monkeypatch):
+def test_draws_follow_the_servers_samplers_and_keep_tiny_masses(device, sampling, monkeypatch):
     monkeypatch.setattr(sampling_module, "SLOW_PATH_LOGITS", 300 * 50)
     logits = coarse_logits(140)
     output = ids(140, vocab_size=25)  # few enough to repeat

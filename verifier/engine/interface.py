@@ -90,6 +90,19 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # distinct ids, and what is added before the penalties
+    repetition_in_prompt: bool = True  # otherwise that penalty counts the output alone
+    penalty_window: int = 0  # if set, all three penalties count this many latest tokens, the prompt's too
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def moves_logits(self) -> bool:
+        """Whether the sampler may order the tokens otherwise than the model does."""
+        return self.has_penalties or bool(self.logit_bias)
 
 
 @dataclass(frozen=True)
@@ -110,7 +123,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Draws:
-    """Where each emitted token stood after penalties and temperature, before top-k and top-p.
+    """Where each emitted token stood after bias, penalties and temperature, before any truncation.
 
     A greedy request is described at temperature 1. Arrays are [n] unless noted.
     """

@@ -83,7 +83,10 @@ def check_request(request: Request, info: EngineInfo) -> None:
         if len(request.probe_ids) != len(request.output):
             raise BadInput(f"{len(request.output)} output tokens but {len(request.probe_ids)} rows of probes")
     if sampling := request.sampling:
-        if not all(map(math.isfinite, astuple(sampling))):
+        numbers = (x for x in astuple(sampling) if not isinstance(x, tuple))
+        if not all(0 <= id < info.vocab_size for id, _ in sampling.logit_bias):
+            raise BadInput("logit_bias names a token outside the vocabulary")
+        if not all(map(math.isfinite, (*numbers, *(bias for _, bias in sampling.logit_bias)))):
             raise BadInput("a sampling setting is not a finite number")
         if sampling.temperature < 0 or sampling.repetition_penalty <= 0:
             raise BadInput("temperature must not be negative, and repetition_penalty must be positive")

@@ -39,14 +39,17 @@ def weigh(
         gaps = best - torch.cat([emitted, top[:, :listed]], 1)
         return torch.cat([sums, kept if top_k else sums[:, :1], gaps, ids[:, :listed].float()], 1)
 
-    penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    if not penalised and top_k <= listed:
+    if not sampling.moves_logits and top_k <= listed:
         return columns(logits, targets, top, ids)
     parts = []
     step = max(1, SLOW_PATH_LOGITS // vocab_size)
     for row in range(0, len(logits), step):
         x = logits[row : row + step].to(torch.float32, copy=True)
-        if penalised:
+        if sampling.logit_bias:
+            biased, amounts = zip(*sampling.logit_bias, strict=True)
+            places, bias = upload([np.array(biased, np.int64), np.array(amounts, np.float32)], x.device)
+            x.index_copy_(1, places, x.index_select(1, places) + bias)
+        if sampling.has_penalties:
             _penalise(x, request, sampling, first + row)
         top, ids, _ = ops.rank_logits(x, top_k if listed < top_k <= MOST_RANKED else listed)
         if top_k > top.shape[1]:
@@ -56,21 +59,22 @@ def weigh(
 
 
 def _penalise(logits: Tensor, request: Request, sampling: Sampling, first: int) -> None:
-    """vLLM's rules: repetition looks at the prompt and the output so far, the others at the output alone."""
-    rows, vocab_size = logits.shape
-    output = request.output[: first + rows - 1].astype(np.int64)
-    in_prompt = np.zeros(vocab_size, np.int32)
-    in_prompt[request.prompt] = 1
-    touched = in_prompt.copy()
-    touched[output] = 1
-    ids = np.flatnonzero(touched)
-    earlier = np.bincount(output[:first], minlength=vocab_size)[ids].astype(np.float32)
-    columns, prompted, before, steps = upload(
-        [ids, in_prompt[ids], earlier, np.searchsorted(ids, output[first:])], logits.device
+    """By default as vLLM: repetition looks at the prompt and the output, the others at the output alone."""
+    rows, window = len(logits), sampling.penalty_window
+    history = np.concatenate([request.prompt, request.output[: first + rows - 1]]).astype(np.int64)
+    ids, places = np.unique(history, return_inverse=True)
+    # Row r counts the history from starts[r] to ends[r]. Each step adds one token, and may drop one.
+    ends = len(request.prompt) + first + np.arange(rows)
+    starts = np.maximum(ends - window, 0) if window else np.full(rows, len(request.prompt))
+    earlier = np.bincount(places[starts[0] : ends[0]], minlength=len(ids)).astype(np.float32)
+    in_prompt = np.isin(ids, request.prompt) & (sampling.repetition_in_prompt and not window)
+    moves = places[ends[:-1]], places[starts[:-1]], -np.diff(starts).astype(np.float32)
+    columns, prompted, before, added, dropped, drops = upload(
+        [ids, in_prompt.astype(np.int32), earlier, *moves], logits.device
     )
     counts = logits.new_zeros(rows, len(ids))
     counts[0] = before
-    counts[1:].scatter_(1, steps[:, None], 1.0)
+    counts[1:].scatter_(1, added[:, None], 1.0).scatter_add_(1, dropped[:, None], drops[:, None])
     counts = counts.cumsum(0)
     x, repetition = logits.index_select(1, columns), sampling.repetition_penalty
     x = torch.where(counts + prompted > 0, torch.where(x > 0, x / repetition, x * repetition), x)
