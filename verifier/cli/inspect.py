@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from verifier.cli.common import ConfigFile, Json, emit, note, printable, show_table
+from verifier.cli.common import ConfigFile, Json, emit, note, printable, show_table, wrapped
 from verifier.errors import BadInput
 
 StateDir = Annotated[Path | None, typer.Option(help="The node's state folder, in place of the settings'.")]
@@ -34,6 +34,49 @@ def _step_line(step: dict[str, Any]) -> str:
     ).rstrip()
 
 
+def _warn(text: str) -> None:
+    typer.secho(wrapped(printable(text), 0), fg="red", bold=True)
+
+
+def _show_node(node: dict[str, Any]) -> None:
+    """Nothing, while all is well."""
+    if node["stale"] or node["obstacles"]:
+        _warn(node["summary"])
+        show_table(*((f"  {label}", reason) for label, reason in node["obstacles"].items()), header=False)
+        typer.echo()
+
+
+def _amount(units: int, node: dict[str, Any]) -> str:
+    return f"{units:,} {node['denom'] or ''}".rstrip()
+
+
+def _finding_words(finding: dict[str, Any]) -> str:
+    figure, bound = finding["statistic"], finding["reject_bound"]
+    figures = f" ({figure:g}; above {bound:g} is a rejection)" if None not in (figure, bound) else ""
+    return f"{finding['id']}: {finding['message']}{figures}"
+
+
+def _show_dispute(duty: dict[str, Any], height: int) -> None:
+    task = duty["task_id"][:12]
+    _warn(f"The chain passed Task {task}, but our assessment rejects it.")
+    for finding in duty["failed_findings"]:
+        typer.echo(f"  {wrapped(printable(_finding_words(finding)), 2)}")
+    advice = f"Its evidence is kept: `verifier audit {task}` shows it."
+    if (deadline := duty["challenge_deadline"]) and deadline >= height:
+        advice += (
+            f" `verifier operator challenge` can open round 2 until block {deadline}, but that repeats the "
+            "same metrics, so it cannot catch forged tokens, and it never pays."
+        )
+    typer.echo(f"  {wrapped(advice, 2)}\n")
+
+
+def _show_uncompared(duty: dict[str, Any]) -> None:
+    _warn(
+        f"Nothing was compared for Task {duty['task_id'][:12]}: {duty['uncompared']}. "
+        "Our reveal says that every position is missing, which the chain reads as a REJECT."
+    )
+
+
 def status(
     task_id: TaskPrefix = None, config: ConfigFile = None, state_dir: StateDir = None, as_json: Json = False
 ) -> None:
@@ -43,8 +86,13 @@ def status(
     view = duty_status(_state_dir(config, state_dir), task_id)
     if as_json:
         return emit(view)
+    _show_node(view["node"])
+    if view["disputed"]:
+        _show_dispute(view, view["height"])
     typer.secho(f"Task {view['task_id']}, round {view['verify_round']}", bold=True)
     typer.echo(view["summary"])
+    if view["uncompared"]:
+        _show_uncompared(view)
     if due := view["next_deadline"]:
         typer.echo(
             f"Next deadline: {due['name']}, at block {due['height']}. That was {due['blocks_left']} blocks "
@@ -53,7 +101,9 @@ def status(
     facts = (
         ("our verdict", view["verdict"]),
         ("assessment", view["decision"] and f"{view['decision']} ({view['grade']})"),
+        *(("failed", _finding_words(found)) for found in view["failed_findings"] if not view["disputed"]),
         ("chain's verdict", view["round_verdict"]),
+        ("paid", view["paid"] is not None and _amount(view["paid"], view["node"])),
         ("Worker", view["worker"]),
         ("receipt", view["receipt"]),
     )
@@ -69,31 +119,37 @@ def board(
     state_dir: StateDir = None,
     as_json: Json = False,
 ) -> None:
-    """Recent duties, newest first, and Workers by their pooled record, worst first."""
+    """Recent duties with what they paid, and Workers by their pooled record, worst first."""
     from verifier.node.journal import views
 
     view = views.board(_state_dir(config, state_dir), limit)
     if as_json:
         return emit(view)
+    _show_node(view["node"])
     duties = [
         (
             duty["task_id"][:12],
             duty["verify_round"],
             duty["outcome"] or f"{duty['step']}...",
             f"{duty['tokens']:,}",
-            duty["verdict"] or "-",
+            "not compared" if duty["uncompared"] else duty["verdict"] or "-",
             f"{duty['decision']} {duty['grade']}" if duty["decision"] else "-",
             duty["round_verdict"] or "-",
             {True: "yes", False: "no", None: "-"}[duty["in_cluster"]],
+            "-" if duty["paid"] is None else f"{duty['paid']:,}",
         )
         for duty in view["duties"]
     ]
-    show_table(("Task", "round", "state", "tokens", "verdict", "assessment", "chain", "in cluster"), *duties)
+    header = "Task", "round", "state", "tokens", "verdict", "assessment", "chain", "in cluster", "paid"
+    show_table(header, *duties)
+    typer.echo(f"Paid for all of this journal's duties: {_amount(view['paid'], view['node'])}\n")
+    for duty in view["duties"]:
+        if duty["disputed"]:
+            _show_dispute(duty, view["height"])
     counts = "approved", "needs_review", "rejected"
     workers = [
         (w["address"], w["decision"], w["tasks"], *map(w["record"].get, counts)) for w in view["workers"]
     ]
-    typer.echo()
     return show_table(("Worker", "record", "Tasks", *counts), *workers)
 
 
