@@ -1,28 +1,32 @@
 """`verifier doctor`."""
 
+import time
+
 import typer
 
 from verifier.cli.common import ConfigFile, Device, Json, emit, show_table
-from verifier.cli.passwords import unlock
+from verifier.cli.run import unlock_keys
 from verifier.errors import BadInput
 
 
 def doctor(config: ConfigFile = None, device: Device = None, as_json: Json = False) -> None:
     """Is this node fit for duty? Each problem comes with its fix. Exits 1 on a FAIL."""
+    started = time.monotonic()
     import asyncio
     from dataclasses import asdict
 
-    from verifier.node.doctor import Status, examine
+    from verifier.node.doctor.examination import examine
+    from verifier.node.doctor.finding import Status
+    from verifier.node.keys import Keyring
     from verifier.node.settings import load_settings
-    from verifier.protocol.signatures import SigningKey
 
     settings = load_settings(config, engine={"device": device})
-    key: SigningKey | BadInput
+    keys: Keyring | BadInput
     try:
-        key = unlock(settings.key.keystore, settings.key.password_file)
+        keys = unlock_keys(settings)
     except BadInput as error:
-        key = error
-    findings = asyncio.run(examine(settings, key))
+        keys = error
+    findings = asyncio.run(examine(settings, keys, time.monotonic() - started))
     is_fit = all(finding.status != Status.FAIL for finding in findings)
     if as_json:
         emit({"fit": is_fit, "checks": list(map(asdict, findings))})

@@ -1,28 +1,31 @@
 """`verifier run` and `run-task TASK_ID`: the node on a network."""
 
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from verifier.cli.common import ConfigFile, Device, Json, emit, note
 from verifier.cli.engines import Engine, RayAddress, Replicas
 from verifier.cli.inspect import StateDir
-from verifier.cli.passwords import unlock
+from verifier.cli.passwords import ask_password
 
 if TYPE_CHECKING:
+    from verifier.node.keys import Keyring
     from verifier.node.settings import Settings
-    from verifier.protocol.signatures import SigningKey
     from verifier.task.receipt import Receipt
 
 
-def _prepare(config: Path | None, as_json: bool, **flags: Any) -> "tuple[Settings, SigningKey]":
-    from verifier.node import logs
-    from verifier.node.settings import load_settings
+def unlock_keys(settings: "Settings") -> "Keyring":
+    """The keyring keeps the password, for the key that a rotation brings."""
+    from verifier.network.keystore import load_key, read_keystore
+    from verifier.node.keys import Keyring
 
-    settings = load_settings(config, **flags)
-    logs.configure(as_json)
-    return settings, unlock(settings.key.keystore, settings.key.password_file)
+    path = settings.key.keystore
+    read_keystore(path)  # so that a wrong path is refused before a password is typed
+    password = ask_password(path, settings.key.password_file)
+    return Keyring([load_key(path, password)], password)
 
 
 def run(
@@ -36,20 +39,33 @@ def run(
     metrics_port: Annotated[int | None, typer.Option(help="For /health, /ready and /metrics.")] = None,
     as_json: Json = False,
 ) -> None:
-    """The daemon. The first SIGTERM or Ctrl-C lets it finish every raised hand and duty."""
-    settings, key = _prepare(
+    """The daemon. SIGTERM, SIGHUP or Ctrl-C lets it finish every raised hand and duty first.
+
+    Exits 1 if it had to stop with a duty open.
+    """
+    started = time.monotonic()
+    from verifier.node import logs
+    from verifier.node.process import run_node, with_signals
+    from verifier.node.salvage import settings_to_run
+
+    settings, mistake = settings_to_run(
         config,
-        as_json,
         state_dir=state_dir and state_dir.absolute(),
-        engine={"kind": engine, "device": device, "ray_address": ray_address, "replicas": replicas},
+        engine={
+            "kind": engine,
+            "device": device,
+            "ray_address": ray_address,
+            "replicas": replicas,
+        },
         duties={"max_at_risk": max_at_risk},
         metrics={"port": metrics_port},
     )
-    from verifier.node.process import run_node, with_signals
-
-    with_signals(lambda stop: run_node(settings, key, stop))
+    keys = unlock_keys(settings)
+    logs.configure(as_json)
+    is_drained = with_signals(lambda stop: run_node(settings, keys, stop, mistake=mistake, started=started))
     if as_json:
-        emit({"stopped": "drained"})
+        emit({"stopped": "drained" if is_drained else "with duties open"})
+    raise typer.Exit(0 if is_drained else 1)
 
 
 def serve_one(
@@ -59,15 +75,19 @@ def serve_one(
     import shutil
 
     from verifier.errors import BadInput
+    from verifier.node import logs
     from verifier.node.journal.record import FAILURES, Outcome
     from verifier.node.journal.views import duty_status
     from verifier.node.process import run_duty, with_signals
+    from verifier.node.settings import load_settings
     from verifier.task.receipt import RECEIPT_FILE, read_receipt
 
     if out and (out / RECEIPT_FILE).exists() and read_receipt(out).task_id != task_id:
         raise BadInput(f"{out} holds the receipt of another result; choose another folder")
-    settings, key = _prepare(config, as_json, engine={"device": device})
-    record = with_signals(lambda _: run_duty(settings, key, task_id))
+    settings = load_settings(config, engine={"device": device})
+    keys = unlock_keys(settings)
+    logs.configure(as_json)
+    record = with_signals(lambda _: run_duty(settings, keys, task_id))
     if record.outcome != Outcome.REVEALED:
         status = duty_status(settings.state_dir, record.task_id)
         emit(status) if as_json else note(status["summary"])

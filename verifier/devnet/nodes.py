@@ -19,11 +19,10 @@ from verifier.models.profiles import ModelProfile
 from verifier.network.hedge import cancel
 from verifier.network.keystore import save_key
 from verifier.node.daemon import Node
-from verifier.node.journal.store import Journal
-from verifier.node.metrics import Metrics
+from verifier.node.keys import Keyring
 from verifier.node.models import Engines
 from verifier.node.settings import Settings
-from verifier.node.startup import open_services
+from verifier.node.startup import open_node
 
 
 @dataclass(frozen=True)
@@ -90,11 +89,9 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
 @asynccontextmanager
 async def running_node(settings: Settings, operator: Operator, engines: Engines) -> AsyncIterator[Node]:
     """Leaving the block stops it where it stands, without a drain."""
-    with Journal(settings.state_dir) as journal:
-        async with open_services(settings, operator.service_key, journal, Metrics(), engines) as services:
-            node = Node(services)
-            running = asyncio.create_task(node.run(asyncio.Event()))
-            try:
-                yield node
-            finally:
-                await cancel(running)
+    async with open_node(settings, Keyring([operator.service_key]), engines) as node:
+        running = asyncio.create_task(node.run(asyncio.Event()))
+        try:
+            yield node
+        finally:
+            await cancel(running)

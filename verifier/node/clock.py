@@ -10,11 +10,14 @@ from verifier.network.chain.client import Chain
 from verifier.network.chain.views import Block
 from verifier.node.waiting import Signal, persist
 
-_ASSUMED_SECONDS = 1.0  # until two blocks have been seen
 MAX_LAG_SECONDS = 60
+_ASSUMED_SECONDS = 1.0  # until two blocks have been seen
+_MAX_SAMPLED_GAP = 100  # blocks; a wider one may be a false height, and must not set the rate
 
 
 class Clock:
+    """`height` is for signing and for hurrying. It falls again when a false one is found out."""
+
     def __init__(self, chain: Chain, first: Block) -> None:
         self.block = first
         self.block_seconds = _ASSUMED_SECONDS
@@ -27,13 +30,18 @@ class Clock:
     def height(self) -> int:
         return self.block.height
 
+    def is_past(self, height: int) -> bool:
+        """Sure enough to give something up: every live endpoint has been beyond it for a while."""
+        return self._chain.firm_height > height
+
     @property
     def problem(self) -> str | None:
         """Why the height cannot be trusted to be current."""
-        if (silence := time.time() - self.seen_at) > max(5, 10 * self.block_seconds):
-            return f"no new block for {silence:.0f} s"
+        if time.time() - self.seen_at > max(5, 10 * self.block_seconds):
+            return f"no new block since {self.height}"
         if abs(lag := self.seen_at - self.block.time.timestamp()) > MAX_LAG_SECONDS:
-            return f"the latest block is dated {lag:.0f} s before this host's clock"
+            side = "before" if lag > 0 else "after"
+            return f"the latest block is dated {abs(lag):.0f} s {side} this host's clock"
         return None if self._intervals else "the block rate has not been measured yet"
 
     def seconds_until(self, height: int) -> float:
@@ -49,14 +57,15 @@ class Clock:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(min(max(self.block_seconds / 4, 0.02), 0.5))
-            block = await persist(
-                self._chain.latest_block, "reading the height", on=Exception, longest_pause=0.5
+            self.see(
+                await persist(self._chain.latest_block, "reading the height", on=Exception, longest_pause=0.5)
             )
-            if block.height > self.height:
+
+    def see(self, block: Block) -> None:
+        if gap := block.height - self.block.height:
+            if 0 < gap <= _MAX_SAMPLED_GAP:
                 # By the blocks' own times, and the median, so that a stall does not make the chain look slow.
-                self._intervals.append(
-                    (block.time - self.block.time).total_seconds() / (block.height - self.height)
-                )
+                self._intervals.append((block.time - self.block.time).total_seconds() / gap)
                 self.block_seconds = max(median_low(self._intervals), 0.01)
-                self.block, self.seen_at = block, time.time()
-                self._new_block.fire()
+            self.block, self.seen_at = block, time.time()
+            self._new_block.fire()

@@ -2,124 +2,149 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 
-from verifier.errors import BadInput, Unavailable
-from verifier.node.admission import Admission, DutyKey
-from verifier.node.duty.archive import prune
+from verifier.errors import BadInput
+from verifier.node.admission import Admission
+from verifier.node.drain import last_height, patience
 from verifier.node.duty.lifecycle import serve
-from verifier.node.duty.state import Duty, Services
-from verifier.node.journal.record import DutyRecord, Outcome, Step
+from verifier.node.duty.retention import prune
+from verifier.node.duty.state import Duty
+from verifier.node.fitness import Fitness
+from verifier.node.journal.record import DutyKey, DutyRecord, Step
+from verifier.node.keys import Keyring
 from verifier.node.logs import event
-from verifier.node.standing import Standing, read_standing
+from verifier.node.reporting import Reporting
+from verifier.node.rotation import Rotation
+from verifier.node.services import Services
+from verifier.node.support import Support
+from verifier.node.upkeep import Upkeep
 from verifier.node.waiting import Background, persist
 
 _UPKEEP_SECONDS, _PRUNE_BLOCKS = 2, 50
-_DRAIN_GRACE_SECONDS = 6  # for receipts and uploads, once nothing is at risk
+_GRACE_SECONDS = 6  # for receipts and uploads, once nothing is at risk
 
 
 class Node:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, keys: Keyring) -> None:
         self.services = services
-        self.duties: dict[DutyKey, Duty] = {}
-        self.admission = Admission(services, self.duties, self._start)
+        self.duties: dict[DutyKey, Duty] = {}  # until their Tasks settle
+        self.fitness = Fitness(services, self.duties)
+        self.admission = Admission(services, self.fitness, self.duties, self._start)
+        self.reporting = Reporting(services, self.fitness)
+        self._upkeep = Upkeep(services, self.fitness)
+        self._rotation, self._support = Rotation(services, keys), Support(services)
         self._background = Background()
-        self._serving: dict[DutyKey, asyncio.Task[None]] = {}
         self._known: set[bytes] = set()  # of the Tasks that the chain lists as ours
-        self._confirmed_epoch = -1
-        self._watch_gauges()
 
-    async def run(self, stop: asyncio.Event) -> None:
-        """After `stop`, no hand is raised, and this returns once no raised hand or duty is at risk."""
+    async def run(self, stop: asyncio.Event) -> bool:
+        """After `stop`, no hand is raised. True if no duty was at risk when it returned."""
         services, clock = self.services, self.services.clock
         async with self._background as background:
             await self._resume()
-            for key in services.models.configured:
-                services.models.load(key)
-            background.start(self._forever("finding duties", self._discover, clock.tick))
-            background.start(self._forever("upkeep", self._upkeep, partial(asyncio.sleep, _UPKEEP_SECONDS)))
-            background.start(self._forever("pruning", partial(prune, services), self._prune_pause))
+            background.start(self._load_models())
             background.start(self._listen())
+            self._repeat("finding duties", self._discover, clock.tick)
+            self._repeat("reading the operator's standing", self._read_standing)
+            self._repeat("checking the disk", self._upkeep.check_disk)
+            self._repeat("checking the chain's history", self._upkeep.check_history)
+            self._repeat("storing the node's state", self.reporting.store)
+            self._repeat("pruning", partial(prune, services), self._prune_pause)
+            background.start(self._log_changes())
             await stop.wait()
-            self.admission.draining = True
-            event("draining", at_risk=len(self.admission.at_risk))
-            while self.admission.at_risk or self.admission.is_raising:
-                await clock.tick()
-            if self._serving:
-                await asyncio.wait(self._serving.values(), timeout=_DRAIN_GRACE_SECONDS)
+            return await self._drain()
 
     async def serve_one(self, task_id: bytes) -> DutyRecord:
         """The journal's other open duties are served too, since this process holds the only key to them."""
+        services = self.services
         async with self._background:
             await self._resume()
             keys = [key for key in self.duties if key[0] == task_id.hex()] or await self._adopt(task_id)
+            duties = dict(self.duties)
+            for duty in duties.values():
+                await duty.done.wait()
             if not keys:
                 raise BadInput(f"the chain has not selected this operator for Task {task_id.hex()}")
-            while self._serving:
-                await asyncio.wait(self._serving.values())
-            record = await self.services.on_disk(self.services.journal.duty, *keys[-1])
+            stored = await services.on_disk(services.journal.duty, *keys[-1])
+        record = duties[keys[-1]].record if keys[-1] in duties else stored
         assert record
         return record
 
     async def _resume(self) -> None:
-        for record in await self.services.on_disk(self.services.journal.open_duties):
+        for record in await self.services.on_disk(self.services.journal.unfinished):
             self._start(duty := Duty(self.services, record))
             duty.log("resumed", step=record.step)
+        self._repeat("following the service key", self._rotation.follow, self._rotation.pause)
 
     def _start(self, duty: Duty) -> None:
         self.duties[duty.record.key] = duty
-        self._serving[duty.record.key] = self._background.start(self._serve(duty))
+        self._background.start(self._serve(duty))
 
     async def _serve(self, duty: Duty) -> None:
-        """Whatever goes wrong, the duty is taken up again from what the journal holds."""
-        services, key = self.services, duty.record.key
+        await serve(duty)
+        self.fitness.remember(duty.record)
+        del self.duties[duty.record.key]
 
-        async def attempt() -> None:
-            stored = await services.on_disk(services.journal.duty, *key)
-            duty.record = stored or duty.record
-            if not duty.record.outcome:
-                await serve(duty)
-
-        on_failure = services.metrics.faults.labels("duty").inc
-        await persist(attempt, "the duty", on=Exception, on_failure=on_failure, fields=duty.labels)
-        services.metrics.duties.labels(duty.record.outcome).inc()
-        if duty.record.outcome == Outcome.MISSED:
-            self.admission.misses.add(key)
-        if duty.record.outcome == Outcome.FOREIGN:
-            self.admission.foreign_commit = duty.record.task_id
-        del self.duties[key], self._serving[key]
-
-    async def _forever(
-        self, what: str, action: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]
+    def _repeat(
+        self,
+        what: str,
+        action: Callable[[], Awaitable[None]],
+        pause: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(_UPKEEP_SECONDS),
     ) -> None:
-        while True:
-            await persist(action, what, on=Exception, longest_pause=max(1, self.services.clock.block_seconds))
-            await pause()
+        """Each in a task of its own, so that one which keeps failing holds up no other."""
+
+        async def forever() -> None:
+            while True:
+                longest_pause = max(1, self.services.clock.block_seconds)
+                await persist(action, what, on=Exception, longest_pause=longest_pause)
+                await pause()
+
+        self._background.start(forever())
 
     async def _prune_pause(self) -> None:
-        clock = self.services.clock
-        due = clock.height + _PRUNE_BLOCKS
-        while clock.height < due:
-            await clock.tick()
+        for _ in range(_PRUNE_BLOCKS):
+            await self.services.clock.tick()
+
+    async def _log_changes(self) -> None:
+        while True:
+            await self.services.clock.tick()
+            self.reporting.log_changes()
+
+    async def _read_standing(self) -> None:
+        await self._support.keep_fresh(await self.fitness.read_standing())
+
+    async def _load_models(self) -> None:
+        """Those that an unscored duty waits for go first, since loads share the disk and the device."""
+        models, clock = self.services.models, self.services.clock
+        unscored = [record.facts for record in self.fitness.at_risk if not record.signed_commit]
+        urgent = {(facts.model_id, facts.profile_version) for facts in unscored if facts}
+        loads = [models.load(key) for key in urgent]
+        while any(not load.done() for load in loads) and self.fitness.at_risk:
+            await clock.tick(*(load for load in loads if not load.done()))
+        for key in models.configured:
+            models.load(key)
 
     async def _listen(self) -> None:
-        if candidacy := self.services.candidacy:
-            async for announcement in candidacy.announcements():
-                self._background.start(self.admission.consider(announcement))
+        """The streams open last: what a node acknowledges while it cannot answer may never come again."""
+        services = self.services
+        while {"starting", "chain", "model", "history"} & self.fitness.obstacles().keys():
+            await services.clock.tick()
+        self._background.start(services.candidacy.run())
+        async for announcement in services.candidacy.announcements():
+            self._background.start(self.admission.consider(announcement))
 
     async def _discover(self) -> None:
         """Duties that the journal does not know: a direct assignment, or a lost journal's hand."""
-        listed = {
-            task.task_id for task in await self.services.chain.active_tasks(self.services.identity.operator)
-        }
+        services = self.services
+        listed = {task.task_id for task in await services.chain.active_tasks(services.identity.operator)}
         self._known &= listed
-        self._known |= listed & {duty.task_id for duty in self.duties.values()}
         for task_id in listed - self._known:
             if await self._adopt(task_id):
                 self._known.add(task_id)
-        self.admission.has_looked = True
+        self.fitness.has_looked = True
 
     async def _adopt(self, task_id: bytes) -> list[DutyKey]:
         """Start on each round of this Task that selected us, unless it is under way or over."""
@@ -131,95 +156,29 @@ class Node:
                 continue
             keys.append(key := (task_id.hex(), number))
             record = await services.on_disk(services.journal.duty, *key)
-            if key in self.duties or (record and record.outcome != Outcome.PASSED_OVER):
-                continue
-            if record:  # an endpoint had wrongly shown no selection
-                reopened = {"step": Step.ASSIGNED, "outcome": None, "pruned": False}
-                await services.on_disk(
-                    services.journal.update, record, reopened, height=services.clock.height
-                )
-            else:
-                await services.on_disk(
-                    services.journal.add, record := DutyRecord(*key, Step.ASSIGNED), services.clock.height
-                )
-            self._start(Duty(services, replace(record, outcome=None)))
+            # A hand that was closed, and yet selected: the endpoints had shown no selection.
+            if key not in self.duties and (not record or (record.outcome and not record.selected)):
+                self._start(Duty(services, DutyRecord(*key, Step.ASSIGNED)))
         return keys
 
-    async def _upkeep(self) -> None:
-        services, admission, clock = self.services, self.admission, self.services.clock
-        admission.has_space = await admission.reserve_space()
-        admission.foreign_commit = (await services.on_disk(services.journal.meta)).get("foreign_commit")
-        # A miss stops counting only if its Task was final before the jail count was read.
-        counted = set(admission.misses)
-        retained = await services.on_disk(services.journal.retained, 0)
-        unsettled = {record.key for record in retained if record.outcome == Outcome.MISSED}
-        standing = await read_standing(services.settings, services.chain, services.identity, services.sender)
-        admission.standing, admission.misses = standing, (admission.misses - counted) | unsettled
-        await services.on_disk(
-            services.journal.set_meta,
-            height=clock.height,
-            block_time=clock.block.time.isoformat(),
-            block_seconds=clock.block_seconds,
-            seen_at=clock.seen_at,
-        )
-        await self._keep_support_fresh(standing)
-
-    async def _keep_support_fresh(self, standing: Standing) -> None:
-        services, due = self.services, standing.due_for_confirmation()
-        if standing.epoch == self._confirmed_epoch:
-            return
-        renewable = [
-            model for model in due if (support := standing.support[model]) and support.support_active
-        ]
-        if renewable and not await services.chain.has_confirmed_support(
-            services.identity.operator, standing.epoch
-        ):
-            try:
-                await services.sender.confirm_support(services.identity, renewable)
-                event("confirming support", models=len(renewable), epoch=standing.epoch)
-            except Unavailable as error:
-                event("support was not confirmed", logging.WARNING, error=str(error))
-            return  # the next pass sees whether it landed
-        self._confirmed_epoch = standing.epoch
-        for model_id in standing.support:
-            left = standing.epochs_left(model_id)
-            if not left or (model_id in due and model_id not in renewable):
-                advice = "only a completed duty renews it; once it lapses, run `verifier operator declare`"
-                event(
-                    "support is running out",
-                    logging.WARNING,
-                    model_id=model_id.hex(),
-                    epochs=left,
-                    fix=advice,
-                )
-
-    def _watch_gauges(self) -> None:
-        services, admission = self.services, self.admission
-
-        def rate() -> float:
-            engines = filter(None, map(services.models.engine, services.models.configured))
-            return sum(engine.tokens_per_second for engine in engines)
-
-        def unscored() -> list[DutyRecord]:
-            return [record for record in admission.at_risk if record.step == Step.SELECTED]
-
-        for name, meaning, read in (
-            ("height", "The latest block seen.", lambda: services.clock.height),
-            ("block_seconds", "The measured time between blocks.", lambda: services.clock.block_seconds),
-            ("ready", "1 if nothing keeps the node from a new duty.", lambda: not admission.obstacles()),
-            ("at_risk", "Raised hands, and duties not yet revealed.", lambda: len(admission.at_risk)),
-            ("queue_duties", "Duties that are not yet scored.", lambda: len(unscored())),
-            ("queue_tokens", "Their tokens.", lambda: sum(record.tokens for record in unscored())),
-            ("tokens_per_second", "The engines' measured rate.", rate),
-            (
-                "jail_count",
-                "The chain's count.",
-                lambda: admission.standing.jail_count if admission.standing else 0,
-            ),
-            (
-                "fee_balance",
-                "The service account's.",
-                lambda: admission.standing.balance if admission.standing else 0,
-            ),
-        ):
-            services.metrics.watch(name, meaning, read)
+    async def _drain(self) -> bool:
+        fitness, clock = self.fitness, self.services.clock
+        fitness.draining = True
+        event("draining", at_risk=len(fitness.at_risk))
+        seen, give_up_at = None, 0.0
+        while (records := fitness.at_risk) or self.admission.is_raising:
+            height, last = self.services.chain.firm_height or clock.height, last_height(records)
+            # The wait starts anew with every sign that a duty can still be saved.
+            if seen is None or ((height, last) != seen and height <= last):
+                seen = height, last
+                give_up_at = time.monotonic() + patience(records, height, clock.block_seconds)
+            if time.monotonic() > give_up_at:
+                event("stopping with duties open", logging.ERROR, tasks=[r.task_id for r in records])
+                return False
+            await clock.tick()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_SECONDS):
+                for duty in list(self.duties.values()):
+                    if duty.record.selected:
+                        await duty.done.wait()
+        return True

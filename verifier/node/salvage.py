@@ -10,12 +10,38 @@ from typing import Any
 from pydantic import ValidationError
 
 from verifier.errors import BadInput
-from verifier.node.journal.database import open_for_reading, read_meta
-from verifier.node.settings import DEFAULT_CONFIG, Settings, merged, read_toml, read_variables, validate
+from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
+from verifier.node.journal.queries import unfinished
+from verifier.node.settings import (
+    DEFAULT_CONFIG,
+    Settings,
+    load_settings,
+    merged,
+    read_toml,
+    read_variables,
+    validate,
+)
 from verifier.protocol.addresses import address_text
 
 _MAX_MISTAKES = 30
 _UNKNOWN_OWNER = {"operator": address_text(bytes(20)), "chain": {"id": ""}}
+
+
+def settings_to_run(path: Path | None = None, **flags: Any) -> tuple[Settings, str | None]:
+    """With the mistake in them, if an open duty makes the node start despite it."""
+    try:
+        settings = load_settings(path, **flags)
+        if settings.state_dir.joinpath(JOURNAL_FILE).exists():
+            with suppress(sqlite3.Error), closing(open_for_reading(settings.state_dir)) as connection:
+                require_owner(read_meta(connection), settings.chain.id, settings.operator)
+    except BadInput as mistake:
+        if not (salvaged := salvage_settings(path, **flags)):
+            raise
+        with closing(open_for_reading(salvaged.state_dir)) as connection:
+            if not any(record.at_risk for record in unfinished(connection)):
+                raise
+        return salvaged, str(mistake)
+    return settings, None
 
 
 def salvage_settings(path: Path | None = None, **flags: Any) -> Settings | None:

@@ -73,13 +73,6 @@ class BuilderSettings(Section):
     api_keys: dict[Address, SecretStr] = {}  # by the Builder's operator address
 
 
-class BusSettings(Section):
-    enabled: bool = True
-    servers: list[str] = []  # by default those that a Builder names
-    ca_file: LocalPath | None = None
-    allow_plaintext: bool = False
-
-
 class DutySettings(Section):
     max_at_risk: Count = 2  # jailings, and everything that could still become one
     max_at_risk_at_first: Count = 1  # until a duty has been revealed on this chain
@@ -124,7 +117,6 @@ class Settings(Section):
     key: KeySettings = Field(default_factory=dict)  # type: ignore[assignment]
     chain: ChainSettings
     builders: BuilderSettings = BuilderSettings()
-    bus: BusSettings = BusSettings()
     duties: DutySettings = DutySettings()
     engine: EngineSettings = EngineSettings()
     profiles: list[ServedProfile] = []
@@ -185,6 +177,11 @@ def load_settings(path: Path | None = None, **flags: Any) -> Settings:
         raise BadInput(f"{file} is not valid TOML: {error}") from None
     except ValueError:  # Python's own limit on an integer's digits
         raise BadInput(f"{file} holds a number with too many digits") from None
+    if "bus" in values:
+        raise BadInput(
+            f"the network no longer has a bus: remove the [bus] table from {file}, and any VERIFIER_BUS__ "
+            "variable. CHANGELOG.md has the upgrade step"
+        )
     try:
         return validate(file, values)
     except ValidationError as error:

@@ -1,0 +1,1 @@
+"""Is this node fit for duty? Beside a running node it only looks."""
