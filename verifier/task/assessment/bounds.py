@@ -11,7 +11,7 @@ from verifier.stored import Document, read_document
 
 BOUNDS_FILE = "assessment.json"
 DEFAULT_REJECTION_RATE, MAX_REJECTION_RATE = 0.001, 0.01
-REJECTING_TESTS = 4  # model, opening, level and sampling share the false-rejection rate
+REJECTING_TESTS = 5  # model, opening, level, sampling and seed share the false-rejection rate
 Nats = Annotated[float, Field(gt=0, le=1e6)]
 
 
@@ -34,13 +34,15 @@ class Bounds(Document):
     """The defaults suit a small bf16 model with room to spare. With no `fit`, no statistic rejects."""
 
     format: str = "verifier-assessment-bounds"
-    version: int = 1
+    version: int = 2
     fit: Fit | None = None
     model: Limit = Limit(review=0.11)
     opening: Limit = Limit(review=0.12)
     level: Limit = Limit(review=0.2)
     spike: Limit = Limit(review=1.0)
     logit_gap: Nats = 0.5  # how far honest engines disagree on the distance between two close tokens
+    flip_scale: Nats | None = None  # honest noise flips a lead of x at odds of exp(-x / this) at most
+    seeds_replay: bool = False  # every honest seeded transcript did, so one that does not deserves a look
 
 
 def load_bounds(model: ModelProfile) -> Bounds:
