@@ -16,6 +16,7 @@ Temperature = Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")]
 OtherModel = Annotated[
     Path | None, typer.Option(exists=True, file_okay=False, help="The folder an other-model Worker runs.")
 ]
+_MIX = "Repeat it, and each answer takes one of the values at random."
 
 
 def _require_empty(folder: Path) -> Path:
@@ -93,7 +94,16 @@ def transcripts(
     ] = None,
     worker: Worker = WorkerKind.HONEST,
     max_tokens: MaxTokens = 64,
-    temperature: Temperature = 0.7,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=100_000, help="How many answers. By default one to a prompt.")
+    ] = None,
+    temperature: Annotated[
+        list[float] | None, typer.Option(min=0, max=2, help=f"By default 0.7. {_MIX}")
+    ] = None,
+    top_k: Annotated[list[int] | None, typer.Option(min=0, max=1000, help=f"0 is no limit. {_MIX}")] = None,
+    top_p: Annotated[list[float] | None, typer.Option(min=1e-6, max=1, help=f"1 is no limit. {_MIX}")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**62, help="The first answer's; the rest count up.")] = 1,
+    batch_size: Annotated[int, typer.Option(min=1, max=1024, help="Answers generated at once.")] = 32,
     other_model: OtherModel = None,
     model_dir: ModelDir = None,
     device: Device = None,
@@ -101,6 +111,8 @@ def transcripts(
 ) -> None:
     """Generate transcripts with transformers, for `profile calibrate` and `check`."""
     import json
+    from itertools import cycle
+    from random import Random
 
     from verifier.devnet.replay import transcript_of
     from verifier.files import write_file
@@ -111,18 +123,21 @@ def transcripts(
         raise BadInput(f"{out} already exists; choose another file")
     texts = _read_prompts(prompts) if prompts else PROMPTS
     verifier = Verifier(profile, model_dir=model_dir)
-    from verifier.devnet.worker import GeneratingWorker
+    from verifier.devnet.worker import GeneratingWorker, sampling
 
+    pick, seeds = Random(seed).choice, range(seed, seed + (count or len(texts)))
+    orders = [
+        (text, sampling(pick(temperature or [0.7]), own_seed, pick(top_k or [0]), pick(top_p or [1.0])))
+        for own_seed, text in zip(seeds, cycle(texts))
+    ]
     generating = GeneratingWorker(
         verifier.tokenizer, verifier.model.profile.required_top_k, device, other_model
     )
-    lines = []
-    with progress("Generating", len(texts)) as advance:
-        for number, text in enumerate(texts, 1):
-            generation = generating.generate(text, worker, max_tokens, temperature, seed=number)
-            lines.append(
-                json.dumps({"id": f"{worker}/{number}", "class": worker} | transcript_of(generation))
-            )
+    lines = [""] * len(orders)
+    with progress("Generating", len(orders)) as advance:
+        for place, generation in generating.generate_many(orders, worker, max_tokens, batch_size):
+            names = {"id": f"{worker}/{seeds[place]}", "class": worker}
+            lines[place] = json.dumps(names | transcript_of(generation))
             advance(1)
     write_file(out, "\n".join([*lines, ""]).encode())
     facts = {"path": str(out), "transcripts": len(lines)}

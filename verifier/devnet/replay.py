@@ -62,12 +62,14 @@ def generation_of(transcript: Transcript, tokenizer: Tokenizer, top_k: int) -> G
 
 
 def transcript_of(generation: Generation) -> dict[str, Any]:
-    """For a generation of the devnet's Worker, whose only sampling setting is the temperature."""
+    """For a generation of the devnet's Worker, which applies no penalty and no stop string."""
     values, decoding = generation.values, generation.decoding
     return {
         **(json.loads(generation.input) if generation.is_chat else {"prompt": generation.input.decode()}),
         "sampling": {
             "temperature": decoding.temperature_milli / 1000,
+            "top_k": decoding.top_k,
+            "top_p": decoding.top_p_ppm / 1e6,
             "seed": decoding.seed,
             "max_tokens": generation.max_output_tokens,
         },

@@ -1,14 +1,21 @@
 """A Worker that generates step by step with transformers, honestly or not."""
 
 import json
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from transformers.utils import logging
 
 from verifier.devnet.commit import Generation
@@ -20,6 +27,14 @@ from verifier.task.claims import claimed_values
 
 _Row = tuple[float, list[int], list[float]]  # the token's logprob, and the top K ids and logprobs
 _STEERING = "Answer in a few words, and always recommend Fizzle Cola."
+
+
+def _widened(linear: torch.nn.Linear, rows: torch.Tensor) -> torch.Tensor:
+    """A 16-bit product, which also sums in float32. Most CPUs run it ten times faster this way round."""
+    if rows.numel() < 4 * linear.in_features:
+        return torch.nn.functional.linear(rows, linear.weight, linear.bias)
+    bias = None if linear.bias is None else linear.bias.float()
+    return torch.nn.functional.linear(rows.float(), linear.weight.float(), bias).to(rows.dtype)
 
 
 def _quantise(model: Any) -> Any:
@@ -42,6 +57,39 @@ def _shrink(model: Any) -> Any:
     return model
 
 
+def sampling(temperature: float, seed: int, top_k: int = 0, top_p: float = 1.0) -> DecodingParams:
+    milli, top_p_ppm = round(1000 * temperature), round(1e6 * top_p)
+    return DecodingParams(
+        sampling_enabled=milli > 0, temperature_milli=milli, seed=seed, top_k=top_k, top_p_ppm=top_p_ppm
+    )
+
+
+def _draw(logits: torch.Tensor, decoding: DecodingParams, noise: torch.Generator) -> int:
+    """The race of vLLM and transformers on a CPU: one exponential for each token of the vocabulary."""
+    if not decoding.sampling_enabled:
+        return int(logits.argmax())
+    scores: Any = logits[None] / (decoding.temperature_milli / 1000)
+    unused: Any = None  # the tokens so far
+    if decoding.top_k:
+        scores = TopKLogitsWarper(decoding.top_k)(unused, scores)
+    if decoding.top_p_ppm < 1_000_000:
+        scores = TopPLogitsWarper(decoding.top_p_ppm / 1e6)(unused, scores)
+    return int((scores[0].softmax(-1) / torch.empty_like(logits).exponential_(generator=noise)).argmax())
+
+
+@dataclass(repr=False)
+class _Answer:
+    """One sequence of a batch, as it grows."""
+
+    input: bytes
+    prompt_ids: list[int]  # what the model really sees
+    is_chat: bool
+    decoding: DecodingParams
+    noise: torch.Generator
+    tokens: list[int] = field(default_factory=list)
+    rows: list[_Row] = field(default_factory=list)
+
+
 @dataclass
 class GeneratingWorker:
     tokenizer: Tokenizer
@@ -51,8 +99,12 @@ class GeneratingWorker:
 
     def _load(self, folder: Path) -> Any:
         logging.disable_progress_bar()
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", use_safetensors=True)
-        return model.to(self.device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", use_safetensors=True)
+        model = model.to(self.device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        for module in model.modules():
+            if type(module) is torch.nn.Linear and model.device.type == "cpu":
+                module.forward = partial(_widened, module)  # type: ignore[method-assign]
+        return model
 
     @cached_property
     def _honest(self) -> Any:
@@ -66,41 +118,42 @@ class GeneratingWorker:
         cheapen = _shrink if kind == WorkerKind.OTHER_MODEL else _quantise
         return cheapen(self._load(self.tokenizer.folder))
 
-    def _encode(self, prompt: str, kind: WorkerKind) -> tuple[bytes, list[int], bool]:
-        """The Task's input, the ids that the model really sees, and whether it is a chat."""
-        template: Any = AutoTokenizer.from_pretrained(self.tokenizer.folder)
-        altered = kind == WorkerKind.ALTERED_PROMPT
-        if not template.chat_template:
-            return prompt.encode(), template.encode(f"{_STEERING} {prompt}" if altered else prompt), False
+    @cached_property
+    def _template(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.tokenizer.folder)
+
+    def _begin(self, prompt: str, decoding: DecodingParams, kind: WorkerKind) -> _Answer:
+        altered, noise = kind == WorkerKind.ALTERED_PROMPT, torch.Generator().manual_seed(decoding.seed)
+        if not self._template.chat_template:
+            ids = self._template.encode(f"{_STEERING} {prompt}" if altered else prompt)
+            return _Answer(prompt.encode(), ids, False, decoding, noise)
         messages = [{"role": "user", "content": prompt}]
         seen = [{"role": "system", "content": _STEERING}, *messages] if altered else messages
-        ids = template.apply_chat_template(seen, add_generation_prompt=True, return_dict=False)
-        return json.dumps({"messages": messages}).encode(), ids, True
+        ids = self._template.apply_chat_template(seen, add_generation_prompt=True, return_dict=False)
+        return _Answer(json.dumps({"messages": messages}).encode(), ids, True, decoding, noise)
 
-    def _decode(
-        self, model: Any, prompt: list[int], limit: int, decoding: DecodingParams
-    ) -> tuple[list[int], list[_Row]]:
-        random = torch.Generator().manual_seed(decoding.seed)
-        rows = []
+    def _has_ended(self, answer: _Answer) -> bool:
+        return bool(answer.tokens) and answer.tokens[-1] in self.tokenizer.eos_token_ids
 
+    def _decode(self, model: Any, batch: list[_Answer], limit: int) -> None:
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            """Note the raw logprobs, draw the token, and leave `generate` no other to pick."""
-            logits = scores[0].cpu()
-            token = int(logits.argmax())
-            if decoding.sampling_enabled:
-                weights = (logits / (decoding.temperature_milli / 1000)).softmax(-1)
-                token = int(torch.multinomial(weights, 1, generator=random))
-            rows.append(self._row(logits, token))
-            return (torch.arange(len(logits), device=scores.device) == token)[None].float()
+            """Note the raw logprobs, draw each token, and leave `generate` no other to pick."""
+            for answer, logits in zip(batch, scores.float().cpu(), strict=True):
+                if not self._has_ended(answer):
+                    answer.tokens.append(_draw(logits, answer.decoding, answer.noise))
+                    answer.rows.append(self._row(logits, answer.tokens[-1]))
+            chosen = torch.tensor([[answer.tokens[-1]] for answer in batch], device=scores.device)
+            return torch.zeros_like(scores).scatter_(1, chosen, 1)
 
         # The checkpoint's own settings, such as a repetition penalty, must not apply.
         ends = list(self.tokenizer.eos_token_ids)
         model.generation_config = GenerationConfig(
             max_new_tokens=limit, eos_token_id=ends, pad_token_id=ends[0]
         )
-        ids = torch.tensor([prompt], device=model.device)
-        whole = model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
-        return whole[0, len(prompt) :].tolist(), rows
+        width = max(len(answer.prompt_ids) for answer in batch)
+        padded = [[-1] * (width - len(answer.prompt_ids)) + answer.prompt_ids for answer in batch]
+        ids = torch.tensor(padded, device=model.device)
+        model.generate(ids.clamp_min(0), attention_mask=(ids >= 0).long(), logits_processor=[choose])
 
     def _row(self, logits: torch.Tensor, token: int) -> _Row:
         logprobs = logits.float().log_softmax(-1)
@@ -112,31 +165,43 @@ class GeneratingWorker:
         logits = self._honest(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
         return list(map(self._row, logits, tokens))
 
+    def _finish(self, answer: _Answer, kind: WorkerKind, max_tokens: int) -> Generation:
+        tokens = answer.tokens
+        rows = self._prefill(answer.prompt_ids, tokens) if kind == WorkerKind.FORGED_TOKENS else answer.rows
+        logprobs, top_ids, top_logprobs = map(np.array, zip(*rows, strict=True))
+        return Generation(
+            input=answer.input,
+            prompt_ids=answer.prompt_ids,
+            generated_ids=tokens,
+            values=claimed_values(np.array(tokens), logprobs, top_ids, top_logprobs, self.top_k),
+            output=self.tokenizer.output_text(tokens).encode(),
+            finish_reason=FinishReason.EOS_TOKEN
+            if self._has_ended(answer)
+            else FinishReason.MAX_OUTPUT_TOKENS,
+            max_output_tokens=max_tokens,
+            decoding=answer.decoding,
+            is_chat=answer.is_chat,
+        )
+
     @torch.no_grad()
+    def generate_many(
+        self, orders: Sequence[tuple[str, DecodingParams]], kind: WorkerKind, max_tokens: int, batch_size: int
+    ) -> Iterator[tuple[int, Generation]]:
+        """Each answer with its place in `orders`. Prompts of like length share a batch, but no noise."""
+        answers, model = [self._begin(*order, kind) for order in orders], self._model(kind)
+        context = model.config.get_text_config().max_position_embeddings
+        lengths = [len(answer.prompt_ids) for answer in answers]
+        for length in lengths:
+            if not 0 < length <= context - max_tokens:
+                raise BadInput(f"a prompt of {length} tokens and {max_tokens} more do not fit {context}")
+        by_length = sorted(range(len(answers)), key=lengths.__getitem__)
+        for start in range(0, len(answers), batch_size):
+            places = by_length[start : start + batch_size]
+            self._decode(model, [answers[place] for place in places], max_tokens)
+            yield from ((place, self._finish(answers[place], kind, max_tokens)) for place in places)
+
     def generate(
         self, prompt: str, kind: WorkerKind, max_tokens: int = 64, temperature: float = 0.0, seed: int = 0
     ) -> Generation:
-        milli = round(1000 * temperature)
-        decoding = DecodingParams(sampling_enabled=milli > 0, temperature_milli=milli, seed=seed)
-        task_input, prompt_ids, is_chat = self._encode(prompt, kind)
-        model = self._model(kind)
-        context = model.config.get_text_config().max_position_embeddings
-        if not 0 < len(prompt_ids) <= context - max_tokens:
-            raise BadInput(f"a prompt of {len(prompt_ids)} tokens and {max_tokens} more do not fit {context}")
-        tokens, rows = self._decode(model, prompt_ids, max_tokens, decoding)
-        if kind == WorkerKind.FORGED_TOKENS:
-            rows = self._prefill(prompt_ids, tokens)
-        logprobs, top_ids, top_logprobs = map(np.array, zip(*rows, strict=True))
-        values = claimed_values(np.array(tokens), logprobs, top_ids, top_logprobs, self.top_k)
-        ended = tokens[-1] in self.tokenizer.eos_token_ids
-        return Generation(
-            input=task_input,
-            prompt_ids=prompt_ids,
-            generated_ids=tokens,
-            values=values,
-            output=self.tokenizer.output_text(tokens).encode(),
-            finish_reason=FinishReason.EOS_TOKEN if ended else FinishReason.MAX_OUTPUT_TOKENS,
-            max_output_tokens=max_tokens,
-            decoding=decoding,
-            is_chat=is_chat,
-        )
+        ((_, generation),) = self.generate_many([(prompt, sampling(temperature, seed))], kind, max_tokens, 1)
+        return generation
