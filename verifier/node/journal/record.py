@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -186,7 +186,8 @@ class DutyRecord:
 @cache
 def _columns() -> dict[str, tuple[TypeAdapter[Any], bool]]:
     """Each field's type, and whether its column holds JSON."""
-    return {item.name: (TypeAdapter(item.type), bool(item.metadata)) for item in fields(DutyRecord)}
+    kinds = get_type_hints(DutyRecord)
+    return {item.name: (TypeAdapter(kinds[item.name]), bool(item.metadata)) for item in fields(DutyRecord)}
 
 
 @dataclass(frozen=True)
