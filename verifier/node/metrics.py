@@ -1,23 +1,17 @@
-"""Prometheus metrics, and the loopback server for /health, /ready and /metrics."""
+"""The node's Prometheus metrics."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 
 from prometheus_client import (
-    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Counter,
     Histogram,
     ProcessCollector,
-    generate_latest,
 )
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from verifier.node.journal.record import Outcome
 from verifier.protocol.judgment import Verdict
@@ -112,19 +106,3 @@ class Metrics(Collector):
         for values in product(*labels.values()) if labels else ():
             counter.labels(*values)
         return counter
-
-
-def observability_app(metrics: Metrics) -> Starlette:
-    """Alive and ready differ: a node that is loading its model can still reveal."""
-
-    async def health(_: Request) -> Response:
-        return JSONResponse({"alive": True})
-
-    async def ready(_: Request) -> Response:
-        found = metrics.obstacles()
-        return JSONResponse({"ready": not found, "obstacles": found}, 503 if found else 200)
-
-    async def scrape(_: Request) -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    return Starlette(routes=[Route("/health", health), Route("/ready", ready), Route("/metrics", scrape)])

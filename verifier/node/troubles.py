@@ -29,4 +29,4 @@ class Troubles:
         except (VerifierError, OSError) as error:
             if not self.must_run:
                 raise
-            self.report(label, str(error))
+            self.report(label, "; ".join(filter(None, (self.found.get(label), str(error)))))
