@@ -36,7 +36,8 @@ def _show(rounds: "list[DemoRound]", prompt: str) -> None:
     ]
     show_table(("prompt", prompt), *rows, header=False)
     typer.secho(
-        "\nThree Verifiers each scored every token in one prefill, committed, and revealed.", bold=True
+        "\nThree Verifiers raised their hands, scored every token in one prefill, committed, and revealed.",
+        bold=True,
     )
     table: list[tuple[object, ...]] = [
         ("", *(played.worker for played in rounds), "PASS bound", "REJECT bound")
@@ -48,9 +49,10 @@ def _show(rounds: "list[DemoRound]", prompt: str) -> None:
         )
         table.append((metric.label, *(f"{figure / 1e6:.3f}" for figure in figures)))
     for label, cells in (
-        ("blocks: select/commit/reveal", ["/".join(map(str, played.heights.values())) for played in rounds]),
+        *((f"block: {stage}", [one.heights[stage] for one in rounds]) for stage in rounds[0].heights),
         ("the three votes", [" ".join(receipt.verdict for receipt in played.receipts) for played in rounds]),
         ("the round closed as", [played.outcome for played in rounds]),
+        ("each Verifier's pay, in uusdc", [" ".join(map(str, played.pay)) for played in rounds]),
         (
             "our assessment",
             [r.assessment and f"{r.assessment.decision} ({r.assessment.grade})" for r in receipts],
@@ -71,7 +73,7 @@ def demo(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Verify an honest and a cheating Worker, in whole rounds on a local network."""
+    """Verify an honest and a cheating Worker, from announcement to settlement on a local network."""
     import asyncio
 
     from verifier.devnet.demo import PROMPT, run_demo
@@ -86,6 +88,8 @@ def demo(
             "worker": played.worker,
             "round": played.outcome,
             "votes": [receipt.verdict for receipt in played.receipts],
+            "heights": played.heights,
+            "pay": played.pay,
         }
         | played.receipts[0].model_dump(mode="json", include=shown)
         for played in rounds

@@ -6,23 +6,18 @@ from typing import Annotated
 import typer
 
 from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, note, show_table
+from verifier.cli.devnet_up import Worker, fund, order, skip, up
+from verifier.cli.folders import require_empty
 from verifier.devnet.kinds import PROMPTS, WorkerKind
 from verifier.errors import BadInput
 
 app = typer.Typer(help="A local Worker, Builders and chain on the real wire.", no_args_is_help=True)
-Worker = Annotated[WorkerKind, typer.Option(case_sensitive=False, help="What the Worker really does.")]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest output.")]
 Temperature = Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")]
 OtherModel = Annotated[
     Path | None, typer.Option(exists=True, file_okay=False, help="The folder an other-model Worker runs.")
 ]
 _MIX = "Repeat it, and each answer takes one of the values at random."
-
-
-def _require_empty(folder: Path) -> Path:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadInput(f"{folder} is not an empty folder; choose another")
-    return folder
 
 
 @app.command()
@@ -51,7 +46,7 @@ def task(
         raise BadInput("give either --prompt or --transcript")
     if transcript and worker != WorkerKind.HONEST:
         raise BadInput("--worker goes with --prompt; a transcript is committed as it stands")
-    _require_empty(out)
+    require_empty(out)
     verifier = Verifier(profile, model_dir=model_dir)
     top_k = verifier.model.profile.required_top_k
     if transcript:
@@ -144,74 +139,8 @@ def transcripts(
     emit(facts) if as_json else show_table(*facts.items(), header=False)
 
 
-@app.command()
-def up(
-    profile: ProfileName = DEFAULT_PROFILE,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--dir", help="For the node's keys and state. By default a new temporary one."),
-    ] = None,
-    tasks: Annotated[
-        int | None, typer.Option(min=0, help="How many Tasks the Worker makes. By default no end.")
-    ] = None,
-    every: Annotated[float, typer.Option(min=0, help="Seconds between Tasks.")] = 5,
-    assign: Annotated[
-        bool, typer.Option("--assign", help="Select the node without a handraise, for `run-task TASK_ID`.")
-    ] = False,
-    fund: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="ADDRESS", help="Give this account money, to try `operator`. It can be repeated."
-        ),
-    ] = None,
-    model_dir: ModelDir = None,
-    as_json: Json = False,
-) -> None:
-    """Start a chain and three Builders, and print settings for `verifier run`. Stop it with Ctrl-C."""
-    import shlex
-    import tempfile
-
-    from verifier.devnet.net import Devnet
-    from verifier.devnet.nodes import NodeFolder
-    from verifier.devnet.up import run_network
-    from verifier.node.process import with_signals
-    from verifier.protocol.addresses import address_bytes
-    from verifier.task.pipeline import Verifier
-
-    def on_started(net: Devnet, node: NodeFolder) -> None:
-        for address in funded:
-            net.fund(address)
-        if as_json:
-            emit(
-                {
-                    "event": "started",
-                    "config": str(node.config),
-                    "chain": net.chain_urls,
-                    "metrics": node.metrics_url,
-                }
-            )
-        else:
-            typer.echo(node.config.read_text(), nl=False)
-        how = "assigned directly" if assign else "announced"
-        note(f"The devnet is up, and Tasks are {how}. In another terminal:")
-        note(f"  verifier {'run-task TASK_ID' if assign else 'run'} --config {shlex.quote(str(node.config))}")
-
-    def on_event(event: dict[str, object]) -> None:
-        emit(event) if as_json else note("  ".join(f"{name}={value}" for name, value in event.items()))
-
-    funded = [address.lower() for address in fund or ()]
-    try:
-        for address in funded:
-            address_bytes(address)
-    except ValueError as error:
-        raise BadInput(f"--fund: {error}") from None
-    verifier = Verifier(profile, model_dir=model_dir)
-    home = _require_empty(folder) if folder else Path(tempfile.mkdtemp(prefix="verifier-devnet-"))
-    with_signals(
-        lambda stop: run_network(
-            verifier, home, stop, on_started, on_event, tasks=tasks, every=every, assign=assign
-        )
-    )
+for command in (up, fund, order, skip):
+    app.command()(command)
 
 
 @app.command()
@@ -232,6 +161,6 @@ def soak(
     from verifier.devnet.soak.run import run_soak
 
     with tempfile.TemporaryDirectory(prefix="verifier-soak-") as temporary:
-        report = asyncio.run(run_soak(_require_empty(folder or Path(temporary)), tasks, seed, faults, note))
+        report = asyncio.run(run_soak(require_empty(folder or Path(temporary)), tasks, seed, faults, note))
     emit(asdict(report)) if as_json else show_table(*asdict(report).items(), header=False)
     raise typer.Exit(0 if report.is_clean else 1)

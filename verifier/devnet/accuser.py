@@ -14,12 +14,16 @@ from verifier.devnet.chain.params import MAX_EVIDENCE_POSITIONS
 from verifier.devnet.chain.state import Round
 from verifier.devnet.ledger import Ledger
 from verifier.errors import BadInput, InvalidEvidence
-from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.record import DutyRecord, Step
 from verifier.protocol.bundles import Bundle
 from verifier.protocol.value_evidence import CommittedLeaves, ContradictionKind
 from verifier.protocol.values import Values
 from verifier.protocol.worker_values import decode_worker_values
 from verifier.task.receipt import read_values
+
+
+def receipt_folder(state_dir: Path, task_id: bytes, verify_round: int) -> Path:
+    return DutyRecord(task_id.hex(), verify_round, Step.CLOSED).receipt_folder(state_dir)
 
 
 class Accuser:
@@ -59,9 +63,8 @@ class Accuser:
         chain, task_id = self._chain, round_.facts.task_id
         if task_id not in self._worker_values:
             return
-        folder = DutyRecord(task_id.hex(), round_.number, "").receipt_folder(self.state_dirs[operator])
         try:
-            own, _ = read_values(folder)
+            own, _ = read_values(receipt_folder(self.state_dirs[operator], *round_.seat))
         except (BadInput, OSError):
             chain.at(chain.height + 1, partial(self._look, round_, operator))
         else:

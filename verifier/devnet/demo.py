@@ -1,4 +1,4 @@
-"""The demo: an honest and a cheating Worker, each through a whole round with three real nodes."""
+"""The demo: an honest and a cheating Worker, from announcement to settlement with three real nodes."""
 
 import asyncio
 import tempfile
@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from verifier.devnet.accuser import receipt_folder
 from verifier.devnet.chain.params import VERIFIERS_PER_ROUND, Params
+from verifier.devnet.chain.state import Round
 from verifier.devnet.commit import Generation, commit_task
 from verifier.devnet.kinds import WorkerKind
 from verifier.devnet.net import Devnet
@@ -19,14 +21,21 @@ from verifier.engine.interface import EngineConfig
 from verifier.errors import EngineFault
 from verifier.models.folder import verified_folder
 from verifier.node.daemon import Node
-from verifier.node.journal.record import DutyRecord
 from verifier.node.settings import load_settings
 from verifier.task.pipeline import Verifier
 from verifier.task.receipt import Receipt, read_receipt
 
 PROMPT = "Explain in two sentences why the sky is blue."
 KINDS = WorkerKind.HONEST, WorkerKind.OTHER_MODEL
-PARAMS = Params(block_seconds=0.2, commit_window_blocks=900, reveal_window_blocks=300)
+PARAMS = Params(
+    block_seconds=0.2,
+    open_verify_builder_proposal_window_blocks=12,
+    self_rescue_margin_blocks=1,
+    commit_window_blocks=900,
+    reveal_window_blocks=300,
+)
+_ANNOUNCEMENTS = 10  # of one answer. On a busy machine a hand can come too late, and then nobody is drawn
+_READY_BLOCKS = 3000
 
 
 @dataclass(frozen=True)
@@ -36,31 +45,52 @@ class DemoRound:
     receipts: list[Receipt]  # one for each Verifier
     outcome: str
     heights: dict[str, int]
+    pay: list[int]  # in uusdc, for each Verifier
 
 
-async def _receipt(net: Devnet, node: Node, task_id: bytes) -> Receipt:
-    key = task_id.hex(), 1
-    while key in node.duties:
+async def _until_ready(net: Devnet, nodes: list[Node]) -> None:
+    for _ in range(_READY_BLOCKS):
+        obstacles = [reason for node in nodes for reason in node.fitness.obstacles().values()]
+        if not (obstacles or any(node.fitness.at_risk for node in nodes)):
+            return
         await net.blocks()
-    folder = DutyRecord(*key, "").receipt_folder(node.services.settings.state_dir)
+    raise EngineFault(f"a Verifier is not ready for a duty: {'; '.join(obstacles)}")
+
+
+async def _receipt(node: Node, task_id: bytes) -> Receipt:
+    if duty := node.duties.get((task_id.hex(), 1)):
+        await duty.done.wait()
+    folder = receipt_folder(node.services.settings.state_dir, task_id, 1)
     if not folder.exists():
         raise EngineFault("a Verifier did not finish its duty in time; the log above says why")
     return read_receipt(folder)
 
 
-async def _round(
-    net: Devnet, nodes: list[Node], verifier: Verifier, kind: WorkerKind, made: Generation
+async def _round(net: Devnet, nodes: list[Node], verifier: Verifier, made: Generation) -> Round:
+    for _ in range(_ANNOUNCEMENTS):
+        await _until_ready(net, nodes)
+        task_id = net.submit(commit_task(made, verifier.model.profile))
+        if (await net.selected(task_id)).selected:
+            return await net.closed(task_id)
+    raise EngineFault("the three Verifiers never raised their hands in time; the log above says why")
+
+
+def _settle(
+    net: Devnet, kind: WorkerKind, made: Generation, closed: Round, receipts: list[Receipt]
 ) -> DemoRound:
-    addresses = [node.services.identity.operator for node in nodes]
-    task_id = net.submit(commit_task(made, verifier.model.profile), addresses)
-    closed = await net.closed(task_id)
-    receipts = [await _receipt(net, node, task_id) for node in nodes]
+    """Nothing happens in the windows for a challenge and for value evidence, so their blocks come at once."""
+    task = net.chain.task(closed.facts.task_id)
+    while not task.finality_height:
+        net.step()
     heights = {
+        "announced": closed.clock.opened,
         "selected": closed.selected_height,
         "all committed": closed.reveal_height,
         "all revealed": closed.closed_height,
+        "settled": task.finality_height,
     }
-    return DemoRound(kind, made.output.decode(), receipts, str(closed.verdict), heights)
+    pay = [closed.pay.get(receipt.verifier_address, 0) for receipt in receipts]
+    return DemoRound(kind, made.output.decode(), receipts, str(closed.verdict), heights, pay)
 
 
 async def run_demo(
@@ -87,4 +117,10 @@ async def run_demo(
             made = write_node(net, folder / f"node-{index}", [model])
             node = running_node(load_settings(made.config), made.operator, lambda *_: engine)
             nodes.append(await stack.enter_async_context(node))
-        return [await _round(net, nodes, verifier, *pair) for pair in zip(KINDS, generations, strict=True)]
+        played = []
+        for kind, generation in zip(KINDS, generations, strict=True):
+            announce(f"The {kind} Worker's Task: handraises, the draw, scoring, commits and reveals...")
+            closed = await _round(net, nodes, verifier, generation)
+            receipts = [await _receipt(node, closed.facts.task_id) for node in nodes]
+            played.append((kind, generation, closed, receipts))
+        return [_settle(net, *one) for one in played]

@@ -53,7 +53,9 @@ def _free_port() -> int:
             return port
 
 
-def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: str = "") -> NodeFolder:
+def write_node(
+    net: Devnet, folder: Path, models: Sequence[ModelProfile], more: str = "", endpoints: Sequence[str] = ()
+) -> NodeFolder:
     """Register a new operator, and write all that `verifier run` needs. `more` is further TOML."""
     operator, password, port, folder = (
         net.add_verifier(),
@@ -61,6 +63,7 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
         _free_port(),
         folder.absolute(),
     )
+    net.accuser.state_dirs[operator.address] = folder / "state"
     save_key(folder / "service-key.json", operator.service_key, password, cost=1024)
     write_file(folder / "password", password.encode())
 
@@ -70,7 +73,7 @@ def write_node(net: Devnet, folder: Path, models: Sequence[ModelProfile], more: 
     tables = [
         f'operator = {text(operator.address)}\nstate_dir = "state"',  # relative, so that the node can move
         '[key]\nkeystore = "service-key.json"\npassword_file = "password"',
-        f"[chain]\nid = {text(net.chain_id)}\nendpoints = {text(net.chain_urls)}",
+        f"[chain]\nid = {text(net.chain_id)}\nendpoints = {text(endpoints or net.chain_urls)}",
         f"[metrics]\nport = {port}",
     ]
     for model in models:

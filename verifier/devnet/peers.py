@@ -43,6 +43,7 @@ class Script:
     delay: int = 0  # blocks from selection to sending the commit or report, which lands a block later
     reveal_delay: int = 0  # likewise, from the start of the reveal phase
     raises_hand: bool = True
+    hold_until: int = 0  # a height before which it sends no commit or report
     rounds: tuple[int, ...] = (1, 2)  # those in which it may raise a hand
     names: tuple[int, ...] | None = None  # the places of the Task's Builders that its report names, or all
     commits_after: int | None = None  # blocks from its report to a change of mind, after which it votes
@@ -167,16 +168,15 @@ class Peer:
 
     def _act(self, round_: Round, script: Script) -> None:
         chain, builders = self._chain, len(round_.builders)
+        delay = max(script.delay, script.hold_until - chain.height)
         if script.action == "report":
             bitmap = builder_bitmap(script.names or range(builders), builders)
             report = *round_.seat, bitmap, self.operator.service_key.address
-            self._send(script.delay, lambda: duties.accept_report(chain, *report))
+            self._send(delay, lambda: duties.accept_report(chain, *report))
         if script.action == "silent" or (script.action == "report" and script.commits_after is None):
             return
         ballot = Ballot(round_, self.operator, script.vote)
-        self._send(
-            script.delay + (script.commits_after or 0), lambda: duties.accept_commit(chain, ballot.commit())
-        )
+        self._send(delay + (script.commits_after or 0), lambda: duties.accept_commit(chain, ballot.commit()))
         if script.action != "commit":
             self._to_reveal[round_] = ballot, script.reveal_delay
 
