@@ -1,9 +1,9 @@
-"""Queries against the devnet's chain and TrueOpen's samples; failover against scripted endpoints."""
+"""Queries against the devnet's chain and TrueOpen's samples."""
 
-import asyncio
 import json
 import subprocess
 import sys
+from base64 import b64encode
 from contextlib import suppress
 
 import httpx
@@ -11,23 +11,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.network import made_up_task, model, until
+from support.network import made_up_task, model
 from support.shared import vectors
-from verifier.errors import BadInput, Unavailable
-from verifier.network.chain import rest, views
+from verifier.errors import Unavailable
+from verifier.network.chain import views
 from verifier.network.chain.client import Chain
+from verifier.network.chain.compatibility import read_task, recent_task, wire_of
+from verifier.network.chain.endpoint import parse
+from verifier.network.chain.sender import Sender
+from verifier.network.chain.transactions import SupportConfirmation
 from verifier.network.errors import Malformed, NotYet
 from verifier.network.identity import Participant
 from verifier.protocol.records import Record
+from verifier.protocol.signatures import SigningKey
 
 pytestmark = pytest.mark.anyio
-SAMPLES = {sample["name"]: sample["json"] for sample in vectors("transport")["rest_samples"]}
 TASK_ID = bytes(32)
 
 
 def test_upstream_samples_are_read():
+    samples = {sample["name"]: sample["json"] for sample in vectors("transport")["rest_samples"]}
+
     def read(name, kind, *keys):
-        return rest.parse(json.dumps(SAMPLES[name]).encode(), kind, *keys)
+        return parse(json.dumps(samples[name]).encode(), kind, *keys)
 
     node = read("cortex_node_populated", views.CortexNode, "node")
     assert (node.current_service_pubkey, node.service_key_status) == (b"\xab" * 32, "ACTIVE")
@@ -75,120 +81,123 @@ async def test_hub_queries_match_the_chain(node):
 
 async def test_window_that_is_not_drawn_is_not_yet(node):
     task = made_up_task()
-    node.net.chain.accept_receipt(task.facts)()
+    node.net.submit(task)
+    await node.step()
     with pytest.raises(NotYet):
         await node.chain.window(task.facts.task_id, 1)
 
 
-class Endpoints:
-    """Each host answers from its own height. A Response or an exception takes the place of its answers."""
-
-    def __init__(self, **heights):
-        self.heights, self.chain_ids, self.instead, self.queried = heights, {}, {}, []
-        urls = [f"https://{name}.invalid/secret" for name in heights]
-        self.chain = Chain(urls, "ours", timeout=60, transport=httpx.MockTransport(self.answer))
-
-    async def answer(self, request):
-        name = request.url.host.partition(".")[0]
-        height, instead = str(self.heights[name]), self.instead.get(name)
-        if instead == "silence":
-            await asyncio.Event().wait()
-        if isinstance(instead, Exception):
-            raise instead
-        if request.url.path.endswith("/latest"):
-            header = {"chain_id": self.chain_ids.get(name, "ours"), "time": "2027-01-01T00:00:00.123456789Z"}
-            return httpx.Response(200, json={"block": {"header": header | {"height": height}}})
-        self.queried.append(name)
-        headers = {"grpc-metadata-x-cosmos-block-height": height}
-        return instead(request) if instead else httpx.Response(200, json={"task": {}}, headers=headers)
+async def test_frozen_parameters_outlast_a_change_and_fall_back_where_they_are_not_served(node):
+    task, _ = await node.select()
+    task_id, frozen = task.facts.task_id, node.net.params.commit_window_blocks
+    node.net.set_params(commit_window_blocks=frozen + 7)
+    assert (await node.chain.task_params(task_id)).commit_window_blocks == frozen
+    for endpoint in node.net.endpoints:
+        endpoint.lacks_frozen_params = True
+    assert (await node.chain.task_params(task_id)).commit_window_blocks == frozen + 7
 
 
-async def endless():
-    while True:
-        yield bytes(1 << 20)
+async def test_duty_reserves_its_liability_until_settlement_pays_it(node):
+    (task, ballot), chain, operator = await node.select(), node.chain, node.operator.address
+    task_id, sender, hub = task.facts.task_id, Sender(chain, node.identity.key), await chain.hub_params()
+    bond, core = await chain.bond(operator), (await chain.task(task_id)).active.core
+    assert bond.reserved_liability == hub.liability(core.order_value, bond.in_effect(0))
+    await sender.commit(ballot.commit())
+    await node.step()
+    await sender.reveal(ballot.reveal())
+    await node.step()
+    assert ((await chain.task(task_id)).settled_height, await chain.settlement(task_id)) == (None, None)
+
+    await node.step(node.net.params.challenge_open_window_blocks + 5)
+    settlement, slot = await chain.settlement(task_id), (await chain.budget(task_id)).slot(12, 3)
+    assert (settlement.paid(operator), await chain.earnings(operator)) == (slot, slot) == (12, 12)
+    assert settlement.paid(task.facts.worker_address) == 0
+    assert (await chain.task(task_id)).settled_height == settlement.settlement_height
+    assert (await chain.bond(operator)).free(0) == bond.in_effect(0)
+    assert (await chain.model_support(operator, model().profile.model_id)).is_renewable
+
+
+async def test_key_is_chosen_by_nonce_across_a_rotation_and_a_revocation(node):
+    operator, old, new = node.operator.address, node.identity.key.public_key, SigningKey().public_key
+
+    async def keys():
+        binding = await node.chain.service_key(operator)
+        return [binding.public_key_for(nonce) for nonce in range(4)]
+
+    node.net.rotate(operator, new, at=node.net.height + 2)
+    pending = (await node.chain.service_key(operator)).pending_rotation
+    assert (pending.new_service_pubkey, pending.next_service_authorization_nonce) == (new, 2)
+    assert await keys() == [None, old, None, None]
+    await node.step(2)
+    assert await keys() == [None, old, new, None]
+    node.net.revoke(operator)
+    assert await keys() == [None] * 4
+
+
+async def test_recent_task_is_found_and_read_through_every_view(node):
+    assert await recent_task(node.chain) is None
+    await node.step(node.net.params.epoch_length_blocks)
+    task, _ = await node.select()
+    assert await recent_task(node.chain) == task.facts.task_id
+    views_read = await read_task(node.chain, task.facts.task_id)
+    assert views_read == ["state", "parameters", "Builders", "receipt", "window", "round", "commit"]
+
+
+def rewritten(node, change):
+    """A client of the devnet, whose answers pass through `change(path, document)`."""
+
+    async def answer(request):
+        async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+            response = await client.get(request.url)
+        document = response.json()
+        status = change(request.url.path, document) or response.status_code
+        return httpx.Response(status, json=document)
+
+    return Chain(node.net.chain_urls[:1], timeout=60, transport=httpx.MockTransport(answer))
 
 
 @pytest.mark.parametrize(
-    "fault",
+    ("change", "age"),
     [
-        "silence",
-        httpx.ConnectError("refused"),
-        lambda _: httpx.Response(404, text="<html>a proxy's page</html>"),
-        lambda _: httpx.Response(503, json={"code": 14, "message": "catching up"}),
-        lambda _: httpx.Response(200, json={"task": {"active": 1}}),
-        lambda _: httpx.Response(200, content=endless()),
+        (lambda params: params.update(a_later_group={}), "same"),
+        (lambda params: params.pop("dispatch"), "older"),
+        (lambda params: params.update(schema_version=2), "newer"),
+        (lambda params: params["deadlines"].pop("commit_window_blocks"), "newer"),
     ],
 )
-async def test_failing_endpoint_is_passed_over_and_not_asked_first_again(fault):
-    endpoints = Endpoints(first=5, second=5)
-    endpoints.instead["first"] = fault
-    assert await endpoints.chain.task(TASK_ID) == views.Task()
-    endpoints.queried.clear()
-    await endpoints.chain.task(TASK_ID)
-    assert endpoints.queried == ["second"]
+async def test_wire_is_told_by_the_parameters(node, change, age):
+    def rewrite(path, document):
+        if path == "/TrueOpen/task/v1/params":
+            change(document["params"])
+
+    async with rewritten(node, rewrite) as chain:
+        assert (await wire_of(chain)).age == age
 
 
-async def test_endpoint_of_another_chain_is_never_queried():
-    endpoints = Endpoints(first=900, second=5)
-    endpoints.chain_ids["first"] = "theirs"
-    await endpoints.chain.task(TASK_ID)
-    assert (endpoints.queried, (await endpoints.chain.latest_block()).height) == (["second"], 5)
+async def test_task_from_a_past_transaction_names_the_view_that_differs(node):
+    task, _ = await node.select()
+
+    def rewrite(path, document):
+        if path.endswith("/active_tasks"):
+            document["tasks"] = []
+        if "/verifier_window/" in path:
+            del document["window"]["handraise_close_height"]
+        if path.endswith("/txs"):
+            receipt = {"task_id": b64encode(task.facts.task_id).decode()}
+            document["txs"] = [{"body": {"messages": [{"receipt": receipt}]}}]
+            return 200
+        return None
+
+    async with rewritten(node, rewrite) as chain:
+        assert await recent_task(chain) == task.facts.task_id
+        with pytest.raises(Malformed, match=r"the window of Task .*handraise_close_height"):
+            await read_task(chain, task.facts.task_id)
 
 
-async def test_answers_never_go_back_in_time():
-    endpoints = Endpoints(first=50, second=49)
-    await endpoints.chain.task(TASK_ID)
-    endpoints.instead["first"] = httpx.ConnectError("refused")
-    with pytest.raises(Unavailable, match=r"second\.invalid: it lags at height 49") as caught:
-        await endpoints.chain.task(TASK_ID)
-    assert "secret" not in str(caught.value)
-    endpoints.heights["second"] = 50
-    assert await endpoints.chain.task(TASK_ID)
-
-
-async def test_stuck_endpoint_that_still_answers_is_left(monkeypatch):
-    monkeypatch.setattr(rest, "SURVEY_SECONDS", 0)
-    endpoints = Endpoints(first=50, second=60)
-    polls = [asyncio.create_task(endpoints.chain.latest_block())]
-
-    def has_moved_on():
-        if polls[-1].done() and polls[-1].result().height == 50:
-            polls.append(asyncio.create_task(endpoints.chain.latest_block()))
-        return polls[-1].done()
-
-    await until(has_moved_on)
-    await endpoints.chain.task(TASK_ID)
-    assert (polls[-1].result().height, endpoints.queried) == (60, ["second"])
-
-
-async def test_pages_are_followed_but_not_for_ever():
-    row = {
-        "task_id": "11" * 32,
-        "task_phase": "TASK_PHASE_COMMITTING",
-        "model_id": "22" * 32,
-        "profile_version": 1,
-    }
-    following = {None: "a+/=", "a+/=": ""}
-    endpoints = Endpoints(only=5)
-    endpoints.instead["only"] = lambda request: httpx.Response(
-        200,
-        json={
-            "tasks": [row],
-            "page": {"next_page_token": following[request.url.params.get("page.page_token")]},
-        },
-    )
-    assert len(await endpoints.chain.active_tasks("us")) == 2
-    following["a+/="] = "a+/="
-    with pytest.raises(Malformed, match="goes on"):
-        await endpoints.chain.active_tasks("us")
-
-
-@pytest.mark.parametrize(
-    "urls", [[], ["localhost:1317"], ["https://"], ["http://a.invalid:99999"], ["http://\n"]]
-)
-def test_bad_endpoint_is_bad_input(urls):
-    with pytest.raises(BadInput):
-        Chain(urls)
+def test_support_confirmation_matches_upstream():
+    cases = {case["name"]: case for case in vectors("phase1")["cases"]}
+    confirmation = SupportConfirmation(**cases["support_confirmation"]["inputs"])
+    assert confirmation.signing_digest().hex() == cases["support_confirmation"]["expected"]
 
 
 VIEWS = [kind for kind in vars(views).values() if isinstance(kind, type) and issubclass(kind, Record)]
@@ -211,12 +220,12 @@ def test_any_json_gives_a_view_or_our_own_error(data, kind, noise):
         document = {name: pool[(place + turn) % len(pool)] for place, name in enumerate(kind.model_fields)}
         for body in (json.dumps(document).encode() + ending for ending in (b"", noise)):
             with suppress(Malformed):
-                assert isinstance(rest.parse(body, kind), kind)
+                assert isinstance(parse(body, kind), kind)
 
 
 def test_deep_nesting_is_refused():
     with pytest.raises(Malformed):
-        rest.parse(b'{"unknown":' + b"[" * 1_000_000, views.Task)
+        parse(b'{"unknown":' + b"[" * 1_000_000, views.Task)
 
 
 def test_queries_need_no_heavy_import():

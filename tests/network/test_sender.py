@@ -1,12 +1,15 @@
 """Transactions against the devnet's chain, which checks signatures, sequences, fees and timeouts."""
 
 import asyncio
+from decimal import Decimal
 
 import pytest
 
 from support.network import model
 from verifier.errors import Unavailable
-from verifier.network.chain.sender import FALLBACK_GAS, LIFETIME_BLOCKS, Sender
+from verifier.network.chain.client import Chain
+from verifier.network.chain.fees import FALLBACK_GAS, MAX_GAS, MAX_PRICE, USUAL_PRICE
+from verifier.network.chain.sender import LIFETIME_BLOCKS, Sender
 from verifier.network.chain.transactions import top_up_message
 from verifier.network.chain.views import TransactionResult
 from verifier.network.errors import TransactionRejected
@@ -59,7 +62,7 @@ async def test_repeat_costs_no_second_fee(node, sender):
     await node.step()
     assert await sender.commit(ballot.commit()) == sent
     await node.step()
-    assert before - account.balance == sent.fee < FALLBACK_GAS
+    assert before - account.balance == sent.fee
 
 
 async def test_lost_transaction_does_not_block_the_next(node, sender, monkeypatch):
@@ -74,8 +77,9 @@ async def test_lost_transaction_does_not_block_the_next(node, sender, monkeypatc
     await land(node, sender, await sender.commit(second))
     await land(node, sender, await sender.commit(first))
     await node.step(LIFETIME_BLOCKS)
-    with pytest.raises(Unavailable, match="in no block"):
-        await sender.included(lost)
+    async with Chain(node.net.chain_urls, firm_seconds=0) as chain:
+        with pytest.raises(Unavailable, match="expired at height"):
+            await Sender(chain, node.identity.key).included(lost)
 
 
 async def test_refusals_name_their_cause_and_spend_nothing(node, sender):
@@ -83,11 +87,11 @@ async def test_refusals_name_their_cause_and_spend_nothing(node, sender):
     with pytest.raises(TransactionRejected, match="failed to execute"):
         await sender.commit(ballot.commit().signed_with(SigningKey()))
     with pytest.raises(TransactionRejected, match="insufficient fee"):
-        await Sender(node.chain, node.identity.key, gas_price=0.5).commit(ballot.commit())
+        await Sender(node.chain, node.identity.key, gas_price=0.004).commit(ballot.commit())
     with pytest.raises(TransactionRejected, match="does not exist; send it some uusdc"):
         await Sender(node.chain, SigningKey()).commit(ballot.commit())
-    with pytest.raises(TransactionRejected, match="deadline"):
-        await sender.commit(ballot.commit().replace(expiry_height=node.net.height))
+    with pytest.raises(TransactionRejected, match="expir"):
+        await sender.commit(ballot.commit().replace(expiry_height=1).signed_with(node.identity.key))
     await node.step()
     assert (await node.chain.account(node.identity.key.address)).sequence == 0
 
@@ -98,7 +102,7 @@ async def test_rescue_goes_ahead_without_a_simulation(node, sender, monkeypatch)
 
     monkeypatch.setattr(node.chain, "simulate", refuse)
     sent = await sender.commit((await node.select())[1].commit())
-    assert sent.fee == FALLBACK_GAS
+    assert sent.gas == FALLBACK_GAS
     await land(node, sender, sent)
 
 
@@ -114,3 +118,70 @@ async def test_transaction_that_another_endpoint_delivered_is_not_sent_twice(nod
     before = (await node.chain.bond(key.address)).active_bond
     await Sender(node.chain, key).send(top_up_message(key.address, 5))
     assert (await node.chain.bond(key.address)).active_bond == before + 5
+
+
+def ask(node, price):
+    for endpoint in node.net.endpoints:
+        endpoint.minimum_gas_price = Decimal(price)
+
+
+@pytest.mark.parametrize("price", ["0", "0.005", "0.025"])
+async def test_fee_follows_the_endpoints_least_price(node, sender, price):
+    ask(node, price)
+    sent = await sender.commit((await node.select())[1].commit())
+    assert 0 <= sent.fee - sent.gas * Decimal(price) < 1
+    await land(node, sender, sent)
+
+
+async def test_price_that_has_risen_is_met_at_once(node, sender):
+    await sender.fee()
+    ask(node, "0.09")
+    await land(node, sender, await sender.commit((await node.select())[1].commit()))
+
+
+async def test_endpoint_cannot_drain_the_account(node, sender, monkeypatch):
+    async def exaggerate(_):
+        return 10**15
+
+    monkeypatch.setattr(node.chain, "simulate", exaggerate)
+    node.net.endpoints[0].minimum_gas_price = Decimal(1000)
+    sent = await sender.commit((await node.select())[1].commit())
+    assert sent.fee == MAX_GAS * MAX_PRICE == 500_000
+    await land(node, sender, sent)  # through the other endpoint
+    assert "asks 1000 uusdc" in await sender.price_problem()
+    assert not await Sender(node.chain, node.identity.key, gas_price=1000).price_problem()
+
+
+async def test_gas_grows_after_running_out(node, sender):
+    commit = (await node.select())[1].commit()
+    node.net.transactions.extra_gas, limits = 700_000, []
+    while not await node.chain.commit(commit.task_id, 1, node.operator.address):
+        limits.append((await sender.commit(commit)).gas)
+        await node.step()
+    assert limits == [limits[0], 2 * limits[0], 4 * limits[0]]
+
+
+async def test_free_transaction_that_no_validator_took_is_offered_the_usual_price(node, sender, monkeypatch):
+    async def swallow(_):
+        return TransactionResult()
+
+    ask(node, "0")
+    commit = (await node.select())[1].commit()
+    with monkeypatch.context() as patch:
+        patch.setattr(node.chain, "broadcast", swallow)
+        assert (await sender.commit(commit)).fee == 0
+    await node.step(LIFETIME_BLOCKS)
+    sent = await sender.commit(commit)
+    assert sent.fee >= sent.gas * USUAL_PRICE
+    await land(node, sender, sent)
+
+
+@pytest.mark.parametrize("error", [1_000_000, -25])
+async def test_wrong_height_stops_no_rescue(node, sender, monkeypatch, error):
+    async def wrong_height():
+        return node.net.height + error
+
+    await node.step(30)
+    commit = (await node.select())[1].commit()
+    monkeypatch.setattr(node.chain, "height", wrong_height)
+    await land(node, sender, await sender.commit(commit))

@@ -136,10 +136,12 @@ class Gateway:
             is_believed = not (source.is_suspect or self._heights.is_doubted(source))
             return _Reply(is_believed, not answer.code, is_current, answer.height or 0, answer, value)
 
+        started = {source: self._start(ask(source)) for source in self._sources if everywhere}
+
         async def attempt(source: _Source) -> _Reply[T]:
             if source.failure and any(reply.is_current for reply in replies):
                 raise Unavailable(source.failure)  # not worth waiting for, as a second opinion
-            reply = await (asyncio.shield(self._start(ask(source))) if everywhere else ask(source))
+            reply = await (asyncio.shield(started[source]) if everywhere else ask(source))
             if reply.is_current and reply.value is not None and is_conclusive(reply.value):
                 self._prefer(source)
                 return reply

@@ -164,7 +164,9 @@ class Task(Record):
         """None until pay and faults have been applied, and the liabilities released."""
         if self.terminal:
             return self.terminal.task_finality_height or 0
-        return (self.active.core.task_finality_height or None) if self.active else None
+        if self.active and self.active.core.task_phase in ("SETTLED", "FAILED"):
+            return self.active.core.task_finality_height or None
+        return None
 
 
 class TaskStage(Record):
@@ -435,6 +437,12 @@ class CortexNode(Record):
     active_task_liability_count: U32 = 0
     pending_stage_duty_count: U32 = 0
     pending_evidence_submission_count: U32 = 0
+
+    @property
+    def is_engaged(self) -> bool:
+        """While it is, nothing can be withdrawn."""
+        duties = self.active_task_liability_count + self.pending_stage_duty_count
+        return duties + self.pending_evidence_submission_count > 0
 
 
 class HubParams(Record):
