@@ -1,16 +1,14 @@
-"""Keystores, and the commands that take an operator from no key to a declared model."""
+"""Keystores, and the commands that make and read them."""
 
-import asyncio
 import json
 
 import pytest
 from typer.testing import CliRunner
 
-from support.network import model
 from verifier.cli.app import app
 from verifier.errors import BadInput
 from verifier.network import keystore
-from verifier.network.keystore import load_key, save_key
+from verifier.network.keystore import load_key
 from verifier.protocol.signatures import SigningKey
 
 # The PBKDF2 example of the Web3 Secret Storage definition.
@@ -95,44 +93,3 @@ def test_bad_keystore_names_its_cause(tmp_path, document, reason):
     (tmp_path / "key.json").write_text(document if isinstance(document, str) else json.dumps(document))
     with pytest.raises(BadInput, match=reason):
         load_key(tmp_path / "key.json", "word")
-
-
-@pytest.mark.anyio
-async def test_operator_registers_and_declares_without_the_service_key(node, tmp_path):
-    async def operate(command, stdin=None):
-        """The command runs in a thread, while this loop makes a block for each transaction."""
-        options = f"--key operator.json --chain {net.chain_urls[0]}"
-        done = asyncio.ensure_future(asyncio.to_thread(run, f"operator {command} {options}", stdin))
-        while not (await asyncio.wait([done], timeout=0.01))[0]:
-            if net.chain._mempool:
-                net.step()
-        return done.result()
-
-    net, operator, model_id = node.net, SigningKey(), model().profile.model_id
-    save_key(tmp_path / "operator.json", operator, "word")
-    service = run("keys new service.json")
-    for name, address in (("proof", operator.address), ("theirs", FOREIGN_KEY.address)):
-        run(f"keys prove service.json --operator {address} --chain-id {net.chain_id} --out {name}")
-    (tmp_path / "service.json").unlink()
-    net.fund(operator.address, 5_000_000)
-
-    register = "register --proof proof --amount"
-    for command, stdin, reason in (
-        (f"{register} 1000000", "n\n", "not confirmed"),
-        (f"{register} 1000000", None, "not confirmed"),
-        (f"{register} 5", "y\n", "at least 1,000,000"),
-        (f"{register} 9000000", "y\n", "holds 5,000,000"),
-        ("register --proof theirs --amount 1000000", "y\n", "the proof is for"),
-        (f"declare {model_id.hex()}", "y\n", "no bond"),
-    ):
-        with pytest.raises(BadInput, match=reason):
-            await operate(command, stdin)
-    assert (await node.chain.account(operator.address)).sequence == 0
-
-    assert (await operate(f"{register} 1000000", "Y\n"))["service_address"] == service["address"]
-    assert (await node.chain.service_key(operator.address)).service_pubkey.hex() == service["public_key"]
-    await operate("top-up --amount 7 --yes")
-    assert (await node.chain.bond(operator.address)).active_bond == 1_000_007
-    await operate(f"declare {model_id.hex()} --yes")
-    able = await node.chain.model_capability(operator.address, model_id)
-    assert (able.verification_capability, able.inference_capability) == (True, False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from verifier.cli.common import Json, note
-from verifier.cli.facts import present
+from verifier.cli.facts import present, read_address
 from verifier.cli.passwords import PasswordFile, ask_password, ask_secret, unlock
 from verifier.errors import BadInput
 
@@ -73,23 +73,30 @@ def prove(
     operator: Annotated[str, typer.Option(metavar="ADDRESS", help="The operator that this key will serve.")],
     chain_id: Annotated[str, typer.Option(help="The chain to register on.")],
     out: Annotated[Path, typer.Option(help="The proof file to create. It holds no secret.")],
+    nonce: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=2**63, help="For a rotation: the current key's nonce, from `operator status`."
+        ),
+    ] = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write the service key's proof, which `operator register` needs in place of the key."""
-    from verifier.network.keystore import KeyProof
-    from verifier.protocol.addresses import address_bytes
+    """Write a service key's proof, for `operator register` or `operator rotate-key`."""
+    from verifier.network.keystore import KeyProof, RotationProof
     from verifier.stored import write_document
 
-    try:
-        address_bytes(operator)
-    except ValueError as error:
-        raise BadInput(f"--operator: {error}") from None
+    operator = read_address(operator, "--operator")
     if out.exists():
         raise BadInput(f"{out} already exists; choose another file")
     key = unlock(path, password_file)
     if key.address == operator:
         note("warning: this is the operator's own key. Whoever takes the node could then move the bond.")
-    write_document(KeyProof.of(key, chain_id, operator), out, mode=0o644)
+    proof = (
+        RotationProof.of(key, chain_id, operator, nonce=nonce)
+        if nonce
+        else KeyProof.of(key, chain_id, operator)
+    )
+    write_document(proof, out, mode=0o644)
     facts = {"path": str(out), "chain_id": chain_id, "operator_address": operator}
     present({**facts, "service_address": key.address}, as_json)

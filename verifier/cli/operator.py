@@ -1,149 +1,158 @@
-"""`verifier operator`: the transactions that the operator key signs, away from the node."""
+"""`verifier operator`: the operator's money and keys. These commands can run far from the node."""
 
-import math
-import sys
-from collections.abc import Awaitable, Callable
+import re
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from verifier.cli.common import Json, note
-from verifier.cli.facts import present
-from verifier.cli.passwords import PasswordFile, unlock
+from verifier.cli.facts import read_address
+from verifier.cli.operator_status import status
+from verifier.cli.transact import ChainOptions, Planner, transaction, with_options
 from verifier.errors import BadInput
 
-if TYPE_CHECKING:
-    from verifier.network.chain.client import Chain
-    from verifier.network.chain.operator import Plan
-    from verifier.protocol.signatures import SigningKey
+app = typer.Typer(help="See and manage the bond, earnings and service key.", no_args_is_help=True)
 
-app = typer.Typer(help="Register, bond and declare models, with the operator key.", no_args_is_help=True)
-
-Key = Annotated[Path, typer.Option("--key", metavar="FILE", help="The operator's keystore file.")]
-Endpoints = Annotated[
-    list[str], typer.Option("--chain", metavar="URL", help="The chain's REST endpoint. Repeat for fallbacks.")
-]
-ChainId = Annotated[str | None, typer.Option(help="Refuse an endpoint that serves another chain.")]
-Amount = Annotated[int, typer.Option(min=1, max=2**64 - 1, help="In uusdc: 1000000 is one USDC.")]
-GasPrice = Annotated[
-    float | None, typer.Option(min=0, help="uusdc for each gas. By default the chain's least.")
-]
-Yes = Annotated[bool, typer.Option("--yes", help="Send without asking.")]
-LIFETIME_BLOCKS = 50
+_amount = partial(typer.Option, min=1, max=2**64 - 1, help="In uusdc: 1000000 is one USDC.")
+Amount = Annotated[int, _amount()]
+OptionalAmount = Annotated[int | None, _amount()]
+Proof = Annotated[Path, typer.Option("--proof", metavar="FILE", help="From `verifier keys prove`.")]
 
 
-def _confirm(question: str) -> None:
-    typer.echo(f"{question} [y/N] ", err=True, nl=False)
-    if sys.stdin.buffer.readline(64).strip().lower() not in (b"y", b"yes"):
-        raise BadInput("not confirmed, so nothing was sent; answer y, or pass --yes")
+class Reason(StrEnum):
+    COMPROMISED = "compromised"
+    OPERATOR_SHUTDOWN = "shutdown"
 
 
-def _transact(
-    planner: Callable[["Chain"], Awaitable["Plan"]],
-    key: "SigningKey",
-    endpoints: list[str],
-    chain_id: str | None,
-    gas_price: float | None,
-    yes: bool,
-) -> dict[str, object]:
-    import asyncio
+def _hash(text: str) -> bytes | None:
+    match = re.fullmatch(r"(?:0x)?([0-9a-f]{64})", text.strip().lower())
+    return bytes.fromhex(match[1]) if match else None
 
-    from verifier.network.chain.client import Chain
-    from verifier.network.chain.sender import Sender
 
-    if gas_price is not None and not math.isfinite(gas_price):
-        raise BadInput("--gas-price must be a number")
+def _require_one(amount: int | None, everything: bool) -> None:
+    if (amount is not None) == everything:
+        raise BadInput("give either --amount or --all")
 
-    with asyncio.Runner() as runner:
-        chain = Chain(endpoints, chain_id)
-        sender = Sender(chain, key, gas_price=gas_price, lifetime_blocks=LIFETIME_BLOCKS)
 
-        async def prepare() -> tuple["Plan", int, str, str]:
-            plan = await planner(chain)
-            denom = (await chain.hub_params()).business_denom
-            return plan, await sender.estimate(plan.message), denom, await chain.chain_id()
-
-        try:
-            plan, fee, denom, chain_id = runner.run(prepare())
-            note(f"{plan.summary}, as {key.address} on {chain_id}. The fee is about {fee:,} {denom}.")
-            if not yes:
-                _confirm("Send it?")
-            sent = runner.run(sender.send(plan.message))
-            note(f"Sent transaction {sent.hash.hex()}. Waiting for its block.")
-            height = runner.run(sender.included(sent))
-        finally:
-            runner.run(chain.close())
-    result = {"transaction": sent.hash.hex(), "height": height, "fee": sent.fee}
-    return {"chain_id": chain_id, "operator_address": key.address, **plan.facts, **result}
+app.command("status")(with_options(ChainOptions, status))
 
 
 @app.command()
-def register(
-    key_file: Key,
-    proof_file: Annotated[Path, typer.Option("--proof", metavar="FILE", help="From `verifier keys prove`.")],
-    amount: Amount,
-    endpoints: Endpoints,
-    gas_price: GasPrice = None,
-    password_file: PasswordFile = None,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+@transaction
+def register(proof_file: Proof, amount: Amount) -> Planner:
     """Register a service key and lock the bond."""
-    from verifier.network.chain.operator import plan_registration
+    from verifier.network.chain.operator.bond import plan_registration
     from verifier.network.keystore import KeyProof
     from verifier.stored import read_document
 
     proof = read_document(KeyProof, proof_file)
-    key = unlock(key_file, password_file)
-    facts = _transact(
-        lambda chain: plan_registration(chain, key.address, proof, amount),
-        *(key, endpoints, proof.chain_id, gas_price, yes),
-    )
-    present(facts, as_json)
+    return lambda position, _: plan_registration(position, proof, amount)
 
 
 @app.command("top-up")
-def top_up(
-    key_file: Key,
-    amount: Amount,
-    endpoints: Endpoints,
-    chain_id: ChainId = None,
-    gas_price: GasPrice = None,
-    password_file: PasswordFile = None,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+@transaction
+def top_up(amount: Amount) -> Planner:
     """Add to the bond."""
-    from verifier.network.chain.operator import plan_top_up
+    from verifier.network.chain.operator.bond import plan_top_up
 
-    key = unlock(key_file, password_file)
-    facts = _transact(
-        lambda chain: plan_top_up(chain, key.address, amount), key, endpoints, chain_id, gas_price, yes
-    )
-    present(facts, as_json)
+    return lambda position, _: plan_top_up(position, amount)
 
 
 @app.command()
+@transaction
 def declare(
-    model: Annotated[str, typer.Argument(metavar="MODEL_ID", help="The model's id on this chain, in hex.")],
-    key_file: Key,
-    endpoints: Endpoints,
-    chain_id: ChainId = None,
-    gas_price: GasPrice = None,
-    password_file: PasswordFile = None,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="Its id on this chain, or its repository.")],
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the bond is in effect.")] = False,
+) -> Planner:
     """Declare that this operator verifies a model."""
-    import re
+    from verifier.network.chain.operator.support import plan_declaration
 
-    from verifier.network.chain.operator import plan_declaration
+    return lambda position, _: plan_declaration(position, _hash(model) or model, wait=wait)
 
-    if not (match := re.fullmatch(r"(?:0x)?([0-9a-f]{64})", model.lower())):
-        raise BadInput("a model id is 64 hex digits")
-    model_id, key = bytes.fromhex(match[1]), unlock(key_file, password_file)
-    facts = _transact(
-        lambda chain: plan_declaration(chain, key.address, model_id), key, endpoints, chain_id, gas_price, yes
-    )
-    present(facts, as_json)
+
+@app.command()
+@transaction
+def send(
+    recipient: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="An address, or `service` for the node's account.")
+    ],
+    amount: OptionalAmount = None,
+    everything: Annotated[bool, typer.Option("--all", help="Empty the account.")] = False,
+) -> Planner:
+    """Send coins, such as the node's fees. Any key's account can pay."""
+    from verifier.network.chain.operator.money import plan_payment
+
+    _require_one(amount, everything)
+    address = None if recipient == "service" else read_address(recipient, "the recipient")
+    return lambda position, sender: plan_payment(position, sender, address, amount)
+
+
+@app.command()
+@transaction
+def claim() -> Planner:
+    """Move the earnings to the operator's account."""
+    from verifier.network.chain.operator.money import plan_claim
+
+    return plan_claim
+
+
+@app.command()
+@transaction
+def unbond(
+    amount: OptionalAmount = None,
+    everything: Annotated[bool, typer.Option("--all", help="The whole bond, to leave the network.")] = False,
+) -> Planner:
+    """Start the wait after which some of the bond can be withdrawn."""
+    from verifier.network.chain.operator.bond import plan_unbonding
+
+    _require_one(amount, everything)
+    return lambda position, _: plan_unbonding(position, amount)
+
+
+@app.command()
+@transaction
+def withdraw() -> Planner:
+    """Take out what has finished unbonding."""
+    from verifier.network.chain.operator.bond import plan_withdrawal
+
+    return lambda position, _: plan_withdrawal(position)
+
+
+@app.command("rotate-key")
+@transaction
+def rotate_key(proof_file: Proof) -> Planner:
+    """Replace the service key, from the second epoch after this one."""
+    from verifier.network.chain.operator.keys import plan_rotation
+    from verifier.network.keystore import RotationProof
+    from verifier.stored import read_document
+
+    try:
+        proof = read_document(RotationProof, proof_file)
+    except BadInput as error:
+        raise BadInput(f"{error}; `verifier keys prove --nonce N` makes the proof for a rotation") from None
+    return lambda position, _: plan_rotation(position, proof)
+
+
+@app.command("revoke-key")
+@transaction
+def revoke_key(
+    reason: Annotated[Reason, typer.Option(help="What the chain records.")] = Reason.COMPROMISED,
+) -> Planner:
+    """End the service key's authority at once."""
+    from verifier.network.chain.operator.keys import plan_revocation
+    from verifier.network.chain.transactions import Revocation
+
+    return lambda position, _: plan_revocation(position, Revocation[reason.name])
+
+
+@app.command()
+@transaction
+def challenge(task: Annotated[str, typer.Argument(metavar="TASK_ID", help="All 64 hex digits.")]) -> Planner:
+    """Pay for a second round of verification of a Task."""
+    from verifier.network.chain.operator.challenge import plan_challenge
+
+    if not (task_id := _hash(task)):
+        raise BadInput("a Task's id is 64 hex digits; `verifier board --json` gives it in full")
+    return lambda position, _: plan_challenge(position, task_id)

@@ -4,46 +4,79 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 from eth_keyfile.keyfile import create_keyfile_json, decode_keyfile_json
+from pydantic import Field
 
 from verifier.errors import BadInput
 from verifier.files import read_bounded, sync_folder
-from verifier.network.identity import registration_digest
+from verifier.network.errors import quote
+from verifier.network.identity import registration_digest, rotation_digest
 from verifier.protocol.records import Address, Hex
 from verifier.protocol.signatures import SigningKey, verify_signature
 from verifier.stored import Document
 
 PASSWORD_VARIABLE = "VERIFIER_KEY_PASSWORD"
 MAX_FILE_BYTES = 64 << 10
+MAX_NONCE = 2**64 - 2
 SCRYPT_COST = 1 << 18  # geth's standard: 256 MiB and about a second
 MAX_SCRYPT_WORK, MAX_PBKDF2_ROUNDS = 1 << 23, 10_000_000  # the first is n * r * p, or 1 GiB
 
 
-class KeyProof(Document):
+class _Proof(Document):
     """A service key's consent to serve one operator on one chain. It holds no secret."""
 
-    format: str = "verifier-key-proof"
-    version: int = 1
     chain_id: str
     operator_address: Address
     service_pubkey: Hex
     service_key_proof: Hex
 
+    def signing_digest(self) -> bytes:
+        raise NotImplementedError
+
     @classmethod
-    def of(cls, key: SigningKey, chain_id: str, operator: str) -> "KeyProof":
-        signature = key.sign(registration_digest(chain_id, operator, key.public_key))
-        return cls(
+    def of(cls, key: SigningKey, chain_id: str, operator: str, **terms: Any) -> Self:
+        unsigned = cls(
             chain_id=chain_id,
             operator_address=operator,
             service_pubkey=key.public_key,
-            service_key_proof=signature,
+            service_key_proof=b"",
+            **terms,
         )
+        return unsigned.replace(service_key_proof=key.sign(unsigned.signing_digest()))
 
     def is_valid(self) -> bool:
-        signed = registration_digest(self.chain_id, self.operator_address, self.service_pubkey)
-        return verify_signature(self.service_pubkey, signed, self.service_key_proof)
+        return verify_signature(self.service_pubkey, self.signing_digest(), self.service_key_proof)
+
+    def require_for(self, chain_id: str, operator: str) -> None:
+        if self.chain_id != chain_id:
+            raise BadInput(
+                f"the proof is for the chain {quote(self.chain_id)}, but this is {quote(chain_id)}"
+            )
+        if self.operator_address != operator:
+            raise BadInput(
+                f"the proof is for the operator {self.operator_address}, but this key is {operator}"
+            )
+        if not self.is_valid():
+            raise BadInput("the proof's signature is not valid; make it again with `verifier keys prove`")
+
+
+class KeyProof(_Proof):
+    format: str = "verifier-key-proof"
+    version: int = 1
+
+    def signing_digest(self) -> bytes:
+        return registration_digest(self.chain_id, self.operator_address, self.service_pubkey)
+
+
+class RotationProof(_Proof):
+    format: str = "verifier-rotation-proof"
+    version: int = 1
+    nonce: Annotated[int, Field(ge=1, le=MAX_NONCE)]  # of the key that this one replaces
+
+    def signing_digest(self) -> bytes:
+        return rotation_digest(self.chain_id, self.operator_address, self.service_pubkey, self.nonce)
 
 
 def stored_password(file: Path | None) -> str | None:

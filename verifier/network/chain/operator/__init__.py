@@ -1,0 +1,1 @@
+"""What the operator key can do. Each action is planned against the chain before anyone confirms it."""

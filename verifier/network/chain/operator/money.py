@@ -1,0 +1,54 @@
+"""Claiming earnings, and sending coins."""
+
+from verifier.errors import BadInput
+from verifier.network.chain import transactions
+from verifier.network.chain.operator.plan import Plan, Position
+from verifier.network.chain.sender import Sender
+
+
+async def plan_claim(position: Position, sender: Sender) -> Plan:
+    if not (amount := await position.chain.earnings(position.address)):
+        return Plan(None, "There are no earnings to claim. A duty pays when its Task settles", {"amount": 0})
+    message = transactions.claim_message(position.address)
+    fee = await sender.estimate(message)
+    return Plan(
+        message,
+        f"Claim {position.money(amount)}",
+        {"amount": amount},
+        ["It goes to the operator's account at once."],
+        [f"The fee of {position.money(fee)} would eat it all. Earnings keep."] if fee >= amount else [],
+    )
+
+
+async def plan_payment(position: Position, sender: Sender, recipient: str | None, amount: int | None) -> Plan:
+    """With no `recipient`, to the service account. With no `amount`, all but the fee."""
+    recipient = recipient or position.require_key().service_address
+    if recipient == position.address:
+        raise BadInput(f"{recipient} is this key's own address")
+    position.require_funds(amount or 1)
+    denom = position.hub.business_denom
+    fee = await sender.estimate(transactions.payment_message(position.address, recipient, amount or 1, denom))
+    # The gas of the final message may differ a little from that of the one just simulated.
+    if (amount := amount or position.balance - fee - fee // 10) <= 0:
+        raise BadInput(
+            f"{position.address} holds {position.money(position.balance)}, which the fee would eat"
+        )
+    notes, traps = ["It arrives at once, and cannot be taken back."], []
+    if position.key and recipient == position.key.service_address:
+        notes.append("That is the service account, from which the node pays its fees.")
+        if not position.key.is_active:
+            traps.append("The service key is revoked, so the node cannot use this, and a thief could.")
+    elif not await position.chain.account(recipient):
+        notes.append("The chain has never seen that address, so check it.")
+    if position.is_registered and position.balance - amount - fee < await sender.fee():
+        traps.append(
+            "The operator would have too little left to pay for a claim, a revocation or a withdrawal."
+        )
+    return Plan(
+        transactions.payment_message(position.address, recipient, amount, denom),
+        f"Send {position.money(amount)} to {recipient}",
+        {"recipient": recipient, "amount": amount},
+        notes,
+        traps,
+        spends=amount,
+    )
