@@ -16,17 +16,21 @@ def cache_dir() -> Path:
     return Path(os.environ.get("VERIFIER_CACHE") or default)
 
 
-def as_task_id(target: str) -> bytes | None:
-    """For an argument that is a path or a Task's id. A path of that name comes first."""
+def as_id_prefix(target: str) -> str | None:
+    """For an argument that is a path, a Task's id or the start of one. A path of that name comes first."""
     match = re.fullmatch(r"(?:0x)?([0-9a-f]{8,64})", target.lower())
-    if not match or Path(target).exists():
+    return match[1] if match and not Path(target).exists() else None
+
+
+def as_task_id(target: str) -> bytes | None:
+    if not (prefix := as_id_prefix(target)):
         return None
-    if len(match[1]) < 64:
+    if len(prefix) < 64:
         raise BadInput(
             f"{target} is neither a path nor a whole Task id of 64 hex digits; "
             f"`verifier status {target}` prints the rest of one of your own"
         )
-    return bytes.fromhex(match[1])
+    return bytes.fromhex(prefix)
 
 
 def read_bounded(path: Path, limit: int) -> bytes:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from verifier.errors import BadInput
 from verifier.files import read_bounded, write_file
@@ -17,6 +17,14 @@ class Document(Record):
 
     format: str
     version: int
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        """For a document inside another, whose header `parse_document` does not see."""
+        if not 1 <= version <= cls.model_fields["version"].default:
+            raise ValueError("this release does not read that version")
+        return version
 
 
 class _Header(BaseModel, defer_build=True):

@@ -55,7 +55,7 @@ def metrics(i):
     w_rank, v_rank = (w_rank, v_rank) if finite and on["compare_rank_delta"] else (0, 0)
     jaccard = opt_fp(len(a.keys() & b.keys()) / len(a | b) if finite and on["compare_topk_jaccard"] else None)
     js = opt_fp(union_js(a, b) if finite and on["compare_union_js"] else None)
-    logprobs, missing = (i64(w), i64(v), u64(min(abs(w - v), 2**63 - 1))), w_missing or v_missing
+    logprobs, missing = (i64(w), i64(v), u64(abs(w - v))), w_missing or v_missing
     ranks = u32(w_rank), u32(v_rank), i64((v_rank or K + 1) - (w_rank or K + 1))
     return u32(i), u32(A["token_ids"][i]), u32(K), *logprobs, *ranks, jaccard, js, flag(missing), flag(finite)
 

@@ -5,15 +5,21 @@ from threading import Thread
 
 import pytest
 
-from support.audits import having, make_receipt, noisy
+from support.audits import PROMPT, having, make_receipt, noisy
 from verifier.audit.evidence import Sources
 from verifier.audit.run import audit
 from verifier.devnet.chain.duties import accept_message
 from verifier.devnet.chain.params import Params
+from verifier.devnet.chain.state import Proof
 from verifier.devnet.net import Devnet
 from verifier.devnet.peers import Operator, Script
+from verifier.node.journal.record import DutyRecord, Step
+from verifier.node.journal.store import Journal
 from verifier.protocol.judgment import RoundOutcome, Verdict
 from verifier.protocol.signatures import SigningKey
+from verifier.protocol.value_evidence import Contradiction, ContradictionKind
+from verifier.task.assessment.record import Assessment, Finding
+from verifier.task.folder import write_task
 
 PASS, REJECT, UNSURE = (Script(vote=verdict) for verdict in Verdict)
 SILENT, NO_REVEAL, REPORT = Script("silent"), Script("commit"), Script("report")
@@ -25,7 +31,7 @@ def net(bench, tmp_path_factory):
     loop = asyncio.new_event_loop()
     thread = Thread(target=loop.run_forever)
     thread.start()
-    net = Devnet(tmp_path_factory.mktemp("net"), Params(block_seconds=None), bus=False)
+    net = Devnet(tmp_path_factory.mktemp("net"), Params(block_seconds=None))
     net.add_profile(bench.model)
     asyncio.run_coroutine_threadsafe(net.__aenter__(), loop).result()
     yield net
@@ -43,7 +49,7 @@ def unwatched(net):
 
 def start(net, case, *scripts, ours=()):
     peers = [net.add_peer(script).address for script in scripts]
-    net.chain.accept_receipt(case.task.facts, [*ours, *peers])()
+    net.chain.record(case.task.facts, [*ours, *peers])()
     return net.chain.round(case.receipt.task_id, 1)
 
 
@@ -51,8 +57,8 @@ def audit_id(net, round_):
     return audit(round_.facts.task_id.hex(), Sources(chain=tuple(net.chain_urls)), strict=True)
 
 
-def serve_duty(net, bench, *, reveal=True):
-    case, operator = bench.case(), net.add_verifier()
+def serve_duty(net, bench, *, reveal=True, **options):
+    case, operator = bench.case(**options), net.add_verifier()
     round_ = start(net, case, PASS, REJECT, ours=[operator.address])
     expiries = round_.commit_deadline, round_.verify_deadline
     case.receipt = make_receipt(bench.model, round_.facts, case.ours, case.worker, operator, expiries)
@@ -79,6 +85,7 @@ def test_a_rounds_outcome_is_recomputed_from_public_facts(net, bench, scripts, v
     dossier = audit_id(net, round_)
     assert (dossier.ok, dossier.verdict) == (True, verdict)
     assert "round1_quorum_gate" in having(dossier, "PASS")
+    assert [seat.reported for seat in dossier.rounds[0].verifiers] == [script == REPORT for script in scripts]
     assert [seat.in_cluster for seat in dossier.rounds[0].verifiers] == cluster
 
 
@@ -165,7 +172,7 @@ def test_a_chain_that_is_down_or_has_cleaned_up_is_unavailable(net, bench, comma
     dossier = case.audit(chain=net.chain_urls)
     net.heal()
     assert dossier.ok
-    assert "/TrueOpen/task/v1/task/" in having(dossier, "UNAVAILABLE")["chain_commit"].by_hand
+    assert "/TrueOpen/task/v1/task/0x" in having(dossier, "UNAVAILABLE")["chain_commit"].by_hand
     net.step(1200)
     assert "cleaned this Task up" in command(*arguments).out
     assert (command(*arguments).code, command(*arguments, "--strict").code) == (0, 1)
@@ -178,3 +185,58 @@ def test_an_unknown_task_or_no_endpoint_exits_2(net, command, tmp_path, monkeypa
         (command("audit", "ab" * 32), "--chain"),
     ):
         assert (ran.code, cause in ran.err) == (2, True)
+
+
+def test_unavailability_without_its_reports_fails_the_gate(net, bench):
+    round_ = start(net, bench.case(), REPORT, SILENT, SILENT)
+    net.step(25)
+    round_.outcome = RoundOutcome("VERIFY_UNAVAILABLE", "NONE")
+    assert "1 of 3 reported" in having(audit_id(net, round_), "FAIL")["round1_quorum_gate"].detail
+
+
+def test_accepted_value_evidence_fails_that_verifier(net, bench):
+    round_ = start(net, bench.case(), PASS, PASS, PASS)
+    net.step(3)
+    proved = Contradiction(ContradictionKind.VERIFIER_VALUE_MISMATCH, 4, "")
+    round_.contradicted[round_.selected[2]] = {4: Proof(proved, net.height)}
+    assert set(having(audit_id(net, round_), "FAIL")) == {"round1_verifier2_leaves"}
+
+
+def test_a_last_resort_is_told_from_a_reject_on_the_chain(net, bench):
+    case, *_ = serve_duty(net, bench, compared=False)
+    dossier = case.audit(chain=net.chain_urls, strict=True)
+    assert (dossier.ok, dossier.headlines[0].title) == (True, "Nothing was compared")
+    conducts = [seat.conduct for seat in dossier.rounds[0].verifiers]
+    assert conducts == ["REJECT, with nothing compared", "PASS", "REJECT"]
+
+
+def test_a_duty_is_audited_across_one_rotation_but_not_two(net, bench):
+    case, operator, _ = serve_duty(net, bench)
+    for status in ("PASS", "UNAVAILABLE"):
+        net.rotate(operator.address, SigningKey().public_key, at=net.height + 1)
+        net.step(2)
+        assert "chain_key" in having(case.audit(chain=net.chain_urls), status)
+
+
+def test_the_start_of_an_id_finds_the_nodes_own_duty(net, bench, command, tmp_path, monkeypatch):
+    case, operator, _ = serve_duty(net, bench)
+    state, prefix = tmp_path / "state", case.receipt.task_id.hex()[:12]
+    record = DutyRecord(case.receipt.task_id.hex(), 1, Step.REVEALED)
+    with Journal(state) as journal:
+        journal.put(record, net.height)
+    forged = Assessment.of([Finding(id="sampling", status="fail", message="not drawn from the model")])
+    case.save(record.receipt_folder(state), case.receipt.replace(assessment=forged))
+    write_task(record.task_folder(state), case.task, bench.model)
+    monkeypatch.chdir(tmp_path)
+    assert "--config" in command("audit", prefix).err
+    (tmp_path / "verifier.toml").write_text(
+        f'operator = "{operator.address}"\nstate_dir = "state"\n'
+        f'[chain]\nid = "{net.params.chain_id}"\nendpoints = ["{net.chain_urls[0]}"]\n'
+    )
+    public = json.loads(command("audit", prefix, "--json").out)
+    assert (public["subject"], public["verdict"], public["task_id"]) == ("task", "PASS", record.task_id)
+    assert public["headlines"][0]["title"] == "Rejected by the assessment"
+    whole = json.loads(command("audit", prefix, "--show-text", "--strict", "--json").out)
+    assert (whole["subject"], whole["ok"], whole["text"]["prompt"]) == ("receipt", True, PROMPT)
+    assert command("trace", prefix).code == command("audit", prefix, "--open", 0, "--json").code == 0
+    assert (command("audit", "0" * 12).code, command("trace", "ab" * 32).code) == (2, 2)

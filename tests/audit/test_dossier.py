@@ -102,7 +102,7 @@ def test_markup_stays_text_in_markdown(hostile, command, tmp_path):
 def test_text_and_ids_appear_only_on_request(signed, command, tmp_path, name):
     page, twin = write(command, signed, tmp_path / name), json.loads((tmp_path / "d.json").read_text())
     assert twin["text"] is None
-    assert (twin["format"], twin["version"], len(twin["abs_diff_fp"])) == ("verifier-dossier", 1, 17)
+    assert (twin["format"], twin["version"], len(twin["abs_diff_fp"])) == ("verifier-dossier", 2, 17)
     assert all(check["id"] in page for check in twin["checks"])
     assert not any(text for _, text in Page(page).tokens)
     assert "secret" not in page

@@ -4,7 +4,7 @@ import pytest
 
 from support.audits import altered, having, scalars
 from support.values import random_values
-from verifier.audit.evidence import Evidence, Sources
+from verifier.audit.evidence import Exhibit, Sources
 from verifier.audit.opening import open_position
 from verifier.audit.run import audit, audit_opening
 
@@ -14,9 +14,9 @@ ROWS = {"opening_verifier", "opening_worker", "opening_metric"}
 def test_every_position_opens_whatever_its_state(bench):
     case = bench.case(blank=0.3, ours=lambda theirs: random_values(99, theirs.token_ids, 8, blank=0.3))
     assert len(set(zip(case.ours.finite, case.worker.finite, strict=True))) == 4
-    evidence = Evidence.read(case.folder)
+    exhibit = Exhibit.read(case.folder)
     for position in range(len(case.ours)):
-        assert set(having(audit_opening(open_position(evidence, position), Sources()), "PASS")) >= ROWS
+        assert set(having(audit_opening(open_position(exhibit, position), Sources()), "PASS")) >= ROWS
 
 
 def test_an_exported_opening_is_private_and_checked_alone(signed, tmp_path, command):
@@ -32,7 +32,7 @@ def test_an_exported_opening_is_private_and_checked_alone(signed, tmp_path, comm
 
 def test_changing_any_part_of_an_opening_fails(signed, tmp_path):
     position = int(signed.ours.finite.argmax())
-    opening = open_position(Evidence.read(signed.folder), position).model_dump(mode="json")
+    opening = open_position(Exhibit.read(signed.folder), position).model_dump(mode="json")
     file = tmp_path / "opening.json"
     for path in scalars(opening):
         if path[0] not in ("format", "version", "receipt"):

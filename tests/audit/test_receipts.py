@@ -1,4 +1,6 @@
 import json
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +12,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from support.audits import altered, having, scalars
+from support.tasks import run_verifier
 from support.values import random_values
-from verifier.audit.evidence import Sources
+from verifier.audit.evidence import Exhibit, Sources
 from verifier.audit.run import audit
+from verifier.audit.trace import trace
 from verifier.errors import BadInput
 
 # The row that must fail when a field changes. The longest matching start of its path counts.
@@ -34,7 +38,13 @@ ROWS = {
     # Only the Task folder or the chain binds these.
     **{
         f"task.{name}": "task_facts"
-        for name in ("input_hash", "profile_execution_snapshot_hash", "infer_receipt_hash", "output_")
+        for name in (
+            "input_hash",
+            "profile_execution_snapshot_hash",
+            "infer_receipt_hash",
+            "dispatch_",
+            "output_",
+        )
     },
     "task.required_evidence_commitments.1": "task_facts",
 }
@@ -229,3 +239,25 @@ def test_llms_txt_is_enough_to_reproduce_the_roots(bench, text):
     expected = receipt.verifier_value_root, receipt.commit_hash, receipt.metric_root, worker_commitment
     assert ran.stdout.decode().split() == [value.hex() for value in expected]
     assert len(script.read_text().splitlines()) < 80
+
+
+def test_a_values_file_of_8_gib_is_refused_unread(signed, tmp_path):
+    os.truncate(signed.save(tmp_path) / "values.safetensors", 8 << 30)  # sparse
+    done = run_verifier(
+        "audit", tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+    )
+    assert (done.returncode, "the limit is 1,073,741,824" in done.stderr) == (2, True)
+
+
+def test_llms_txt_and_the_audit_hold_the_exact_difference(bench, tmp_path):
+    worker = random_values(0, bench.encode("hi"), 8)
+    worker.logprob_fp[1] = 2**63 - 1
+    case = bench.case("hi", values=worker, ours=lambda theirs: random_values(0, theirs.token_ids, 8))
+    assert case.audit(differences=True).abs_diff_fp[1] == 2**63 - 1 - int(case.ours.logprob_fp[1])
+    assert trace(Exhibit.read(case.folder))["positions"][0]["position"] == 1
+    script = Path(__file__).with_name("from_llms_txt.py")
+    assert case.receipt.metric_root.hex() in subprocess.check_output(
+        [sys.executable, script, case.folder], text=True
+    )
+    # Calling it version 1 does not bring the capped difference back.
+    assert case.audit(case.save(tmp_path, case.receipt.replace(version=1)), strict=True).ok

@@ -1,9 +1,14 @@
 import pytest
 
 from support.audits import having, make_receipt, noisy
-from verifier.audit.evidence import Evidence, Sources
-from verifier.audit.run import audit_receipt
+from support.tasks import made_up_task
+from verifier.audit.evidence import Exhibit, Sources
+from verifier.audit.run import audit, audit_receipt
+from verifier.protocol.values import Values
+from verifier.task.checks import open_task
+from verifier.task.folder import write_task
 from verifier.task.pipeline import Verifier
+from verifier.task.receipt import write_receipt
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +23,7 @@ def replay(bench):
         receipt = make_receipt(bench.model, case.task.facts, ours, case.worker, stack=stack)
         sources = Sources(case.task_dir, model_dir=model_dir, device="cpu")
         dossier = audit_receipt(
-            Evidence(receipt, None if pruned else (ours, case.worker), sources), replay=True
+            Exhibit(receipt, None if pruned else (ours, case.worker), sources), replay=True
         )
         assert set(having(dossier, "FAIL")) <= {"replay"}
         return next(check for check in dossier.checks if check.id == "replay")
@@ -53,3 +58,22 @@ def test_the_auditors_wrong_model_is_not_the_receipts_failure(replay, tmp_path):
 def test_a_replay_asks_for_the_task(signed, command):
     ran = command("audit", signed.folder, "--replay")
     assert (ran.code, "--task" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize("flaw", ["is not the decode", "are not below"])
+def test_a_verifier_that_had_to_commit_to_a_flawed_task_replays(bench, tiny_verifier, tmp_path, flaw):
+    changes = {"output": b"other text"} if "decode" in flaw else {"prompt_ids": [2**31]}
+    task = made_up_task(tiny_verifier, **changes)
+    tokens, worker = open_task(task, bench.model.profile)
+    ours = Values.all_missing(tokens.generated, worker.top_k)
+    if "decode" in flaw:
+        prefill = tiny_verifier.prefill(tokens.prompt, tokens.generated)
+        ours = prefill.values(tiny_verifier.scorer.submit(prefill.request).result())
+    else:
+        worker = None
+    receipt = make_receipt(bench.model, task.facts, ours, worker, stack=tiny_verifier.scorer.info.stack)
+    write_task(tmp_path / "task", task, bench.model)
+    write_receipt(tmp_path / "receipt", receipt, ours, worker)
+    dossier = audit(tmp_path / "receipt", Sources(tmp_path / "task", device="cpu"), replay=True, strict=True)
+    assert dossier.ok
+    assert flaw in having(dossier, "PASS")["replay"].detail

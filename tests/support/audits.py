@@ -23,6 +23,7 @@ from verifier.task.receipt import Milestone, Receipt, Signatures, write_receipt
 
 SALT = bytes(range(32))
 PROMPT = "a secret prompt"
+NOT_SERVED = "no Builder served the Worker's values"
 
 
 def noisy(values, scale, seed=1):
@@ -46,6 +47,7 @@ def make_receipt(model, facts, ours, worker, operator=None, expiries=(100, 100),
         stack=stack or {"device": "none"},
         timeline=timeline,
     )
+    receipt = receipt.replace(uncompared=None if worker is not None else NOT_SERVED)
     if not operator:
         return receipt
     key = operator.service_key
@@ -95,16 +97,17 @@ class Bench:
     def encode(self, text):
         return self.tokenizer.backend.encode(text).ids
 
-    def case(self, text="A private answer.", operator=None, blank=0.0, ours=None):
-        """`ours` makes the Verifier's values from the Worker's."""
+    def case(self, text="A private answer.", operator=None, blank=0.0, ours=None, compared=True, **changes):
+        """`ours` makes the Verifier's values from the Worker's. `changes` are to the Worker's generation."""
         self._count += 1
         ids, profile = self.encode(text), self.model.profile
-        worker = random_values(0, ids, profile.required_top_k, blank=blank)
+        worker = changes.pop("values", None) or random_values(0, ids, profile.required_top_k, blank=blank)
         generation = made_up_generation(
-            self.tokenizer, profile.required_top_k, self.encode(PROMPT), ids, values=worker
+            self.tokenizer, profile.required_top_k, self.encode(PROMPT), ids, values=worker, **changes
         )
         task, folder = commit_task(generation, profile), self.folder / str(self._count)
         values = ours(worker) if ours else noisy(worker, 30_000)
+        worker = worker if compared else None
         receipt = make_receipt(self.model, task.facts, values, worker, operator)
         case = Case(folder / "receipt", folder / "task", task, receipt, values, worker)
         case.save(case.folder)

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, Self
 
-from verifier.audit.rows import Check, Status
+from verifier.audit.rows import Check, RowStatus
 from verifier.protocol.judgment import Verdict, enabled_metrics
 from verifier.protocol.profile import Profile
 from verifier.protocol.records import Hash, Record
@@ -13,7 +13,7 @@ from verifier.task.assessment.record import Assessment
 from verifier.task.receipt import ModelIdentity
 
 
-class Event(Record):
+class Moment(Record):
     step: str
     time: datetime | None = None
     height: int | None = None
@@ -80,14 +80,16 @@ class Seat(Record):
     verifier_address: str
     committed: bool
     revealed: bool
+    reported: bool = False  # the data as unavailable
+    compared_nothing: bool = False
     verdict: Verdict | None = None
     in_cluster: bool = False
 
     @property
     def conduct(self) -> str:
-        return self.verdict or (
-            "revealed" if self.revealed else "no reveal" if self.committed else "no commit"
-        )
+        if self.revealed:
+            return (self.verdict or "revealed") + ", with nothing compared" * self.compared_nothing
+        return "no reveal" if self.committed else "reported the data" if self.reported else "no commit"
 
 
 class RoundReport(Record):
@@ -97,21 +99,31 @@ class RoundReport(Record):
     verifiers: tuple[Seat, ...]
 
 
+class Headline(Record):
+    tone: Literal["bad", "doubt", "good"]
+    title: str
+    text: str
+    details: tuple[str, ...] = ()
+
+
 class Text(Record):
     """Private. The strings are absent without the tokenizer, and the prompt without the Task folder."""
 
     prompt_ids: tuple[int, ...] | None = None
     prompt: str | None = None
+    prompt_tokens: tuple[str, ...] | None = None  # only where a finding points into the prompt
     output_ids: tuple[int, ...] | None = None
     output_tokens: tuple[str, ...] | None = None
 
 
 class Dossier(Document):
     format: str = "verifier-dossier"
-    version: int = 1
+    version: int = 2  # 2 added headlines, uncompared, prompt_tokens, and who reported or compared nothing
     subject: Literal["receipt", "opening", "task"]
     ok: bool  # no row failed, and under --strict none was unavailable
     verdict: str | None  # as the receipt or the chain states it
+    headlines: tuple[Headline, ...] = ()  # gravest first
+    uncompared: str | None = None  # why nothing was compared, if the verdict rests on no value
     task_id: Hash
     chain_id: str | None = None
     worker_address: str | None = None
@@ -121,7 +133,7 @@ class Dossier(Document):
     tokens: int | None = None
     model: ModelIdentity | None = None
     stack: dict[str, str] | None = None
-    timeline: tuple[Event, ...] = ()
+    timeline: tuple[Moment, ...] = ()
     checks: tuple[Check, ...]
     metrics: tuple[Scorecard, ...] = ()
     rounds: tuple[RoundReport, ...] = ()
@@ -132,15 +144,16 @@ class Dossier(Document):
     text: Text | None = None
 
     @property
-    def standing(self) -> Status:
+    def standing(self) -> RowStatus:
         """The audit as a whole."""
         statuses = {check.status for check in self.checks}
         return next(
-            (status for status in (Status.FAIL, Status.UNAVAILABLE) if status in statuses), Status.PASS
+            (status for status in (RowStatus.FAIL, RowStatus.UNAVAILABLE) if status in statuses),
+            RowStatus.PASS,
         )
 
     @property
-    def headline(self) -> str:
-        return {Status.PASS: "holds", Status.FAIL: "FAILED", Status.UNAVAILABLE: "is incomplete"}[
+    def outcome(self) -> str:
+        return {RowStatus.PASS: "holds", RowStatus.FAIL: "FAILED", RowStatus.UNAVAILABLE: "is incomplete"}[
             self.standing
         ]

@@ -1,13 +1,13 @@
 """A receipt as someone else's claim: read without trust, with what each row needs worked out once."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from safetensors import SafetensorError, safe_open
 
-from verifier.audit.rows import NoSource, expect, expect_equal
+from verifier.audit.rows import NoSource, NotApplicable, expect, expect_equal
 from verifier.errors import BadInput, InvalidEvidence
 from verifier.models.profiles import ModelProfile, find_bundled, load_profile
 from verifier.protocol.bundles import Bundle
@@ -20,7 +20,7 @@ from verifier.stored import read_document
 from verifier.task.checks import check_facts, open_tokens
 from verifier.task.data import TaskData, Tokens
 from verifier.task.folder import read_task, task_profile
-from verifier.task.receipt import RECEIPT_FILE, VALUES_FILE, Receipt, read_values
+from verifier.task.receipt import MAX_VALUES_BYTES, RECEIPT_FILE, VALUES_FILE, Receipt, read_values
 
 MAX_NAME_BYTES = 256  # every leaf repeats the chain id and the version names
 
@@ -34,6 +34,9 @@ class Sources:
     model_dir: Path | None = None
     device: str | None = None
     chain: tuple[str, ...] = ()  # REST endpoints
+    state_dir: Path | None = None  # a node's, to find its own duties by the start of their ids
+    ca_file: Path | None = None  # trusted for the endpoints, beside the public authorities
+    weight_memory: int | None = None
 
 
 def receipt_file(path: Path) -> Path:
@@ -42,6 +45,8 @@ def receipt_file(path: Path) -> Path:
 
 def _has_our_arrays(path: Path) -> bool:
     try:
+        if path.stat().st_size > MAX_VALUES_BYTES:  # opening it would map it whole
+            return False
         with safe_open(path, "numpy") as file:
             return {field.name for field in fields(Values)} <= set(file.keys())
     except (SafetensorError, OSError):
@@ -61,7 +66,7 @@ def _read_values(folder: Path) -> tuple[Values, Values] | InvalidEvidence | None
 
 
 @dataclass(frozen=True, repr=False)
-class Evidence:
+class Exhibit:
     """A property raises what makes a row FAIL or UNAVAILABLE, so each row fails with what it rests on."""
 
     receipt: Receipt
@@ -138,11 +143,18 @@ class Evidence:
 
     @cached_property
     def worker(self) -> Values:
+        if self.receipt.uncompared is not None:
+            raise NotApplicable("nothing was compared, so the receipt holds none of the Worker's values")
         return self._side(1, "the Worker's")
 
     @cached_property
     def comparison(self) -> Comparison:
-        return compare(self.worker, self.ours, self.receipt.profile.metrics)
+        return self.compare(self.worker if self.receipt.uncompared is None else None, self.ours)
+
+    def compare(self, worker: Values | None, ours: Values) -> Comparison:
+        """By the rule of the release that wrote the receipt. Version 1 never met a Task with a ticket."""
+        saturated = self.receipt.version == 1 and not self.receipt.task.dispatch_ticket_hash
+        return replace(compare(worker, ours, self.receipt.profile.metrics), saturated=saturated)
 
     @cached_property
     def task(self) -> TaskData:
@@ -171,3 +183,6 @@ class Evidence:
             )
         expect_equal("profile.manifest_hash", wanted, model.profile.manifest_hash, "the one at hand has")
         return model
+
+
+Evidence = Exhibit

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from verifier.audit.rows import Check, Status
+from verifier.audit.rows import Check, RowStatus
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Statement:
     def stands(self, checks: Sequence[Check]) -> bool:
         patterns = self.rows.split()
         found = {check.status for check in checks if any(fnmatchcase(check.id, p) for p in patterns)}
-        return found - ({Status.SKIPPED} if self.partial else set()) == {Status.PASS}
+        return found - ({RowStatus.SKIPPED} if self.partial else set()) == {RowStatus.PASS}
 
 
 _ROUNDS = Statement(

@@ -7,11 +7,11 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field
 
-from verifier.audit.evidence import Evidence
+from verifier.audit.evidence import Exhibit
 from verifier.audit.recompute import expect_worker_root
-from verifier.audit.rows import Rows, expect, expect_equal
+from verifier.audit.rows import NotApplicable, Rows, expect, expect_equal
 from verifier.errors import BadInput, InvalidEvidence
-from verifier.protocol.comparison import Comparison, compare
+from verifier.protocol.comparison import Comparison
 from verifier.protocol.layouts import Hashes
 from verifier.protocol.metric_tree import METRIC_ROOT, metric_leaf_hashes
 from verifier.protocol.records import U32, Hash, Items, Record
@@ -60,19 +60,20 @@ class Opening(Document):
     receipt: Receipt
 
 
-def open_position(evidence: Evidence, position: int) -> Opening:
-    receipt, ours, worker = evidence.receipt, evidence.ours, evidence.worker
+def open_position(exhibit: Exhibit, position: int) -> Opening:
+    receipt, ours = exhibit.receipt, exhibit.ours
+    worker = exhibit.worker if receipt.uncompared is None else Values.all_missing(ours.token_ids, ours.top_k)
     if not 0 <= position < len(ours):
         raise BadInput(
             f"there is no position {position}: the result has {len(ours):,} tokens, counted from 0"
         )
     worker_leaves = worker_leaf_hashes(receipt.task.worker_scope(), worker)
-    metric_leaves = metric_leaf_hashes(evidence.binding, evidence.comparison, receipt.verifier_value_root)
+    metric_leaves = metric_leaf_hashes(exhibit.binding, exhibit.comparison, receipt.verifier_value_root)
     return Opening(
         position=position,
         verifier=Leaf.of(ours, position),
         worker=Leaf.of(worker, position),
-        verifier_path=merkle_path(VERIFIER_VALUE_ROOT, verifier_leaf_hashes(evidence.scope, ours), position),
+        verifier_path=merkle_path(VERIFIER_VALUE_ROOT, verifier_leaf_hashes(exhibit.scope, ours), position),
         worker_path=merkle_path(WORKER_VALUE_ROOT, worker_leaves, position),
         metric_path=merkle_path(METRIC_ROOT, metric_leaves, position),
         receipt=receipt.replace(assessment=None),  # it speaks of the other positions
@@ -82,24 +83,26 @@ def open_position(evidence: Evidence, position: int) -> Opening:
 @dataclass(frozen=True, repr=False)
 class Opened:
     opening: Opening
-    evidence: Evidence
+    exhibit: Exhibit
 
     @cached_property
     def ours(self) -> Values:
-        return self.evidence.require_legal(self.opening.verifier.values(), "the Verifier's")
+        return self.exhibit.require_legal(self.opening.verifier.values(), "the Verifier's")
 
     @cached_property
     def worker(self) -> Values:
-        return self.evidence.require_legal(self.opening.worker.values(), "the Worker's")
+        return self.exhibit.require_legal(self.opening.worker.values(), "the Worker's")
 
     @cached_property
     def comparison(self) -> Comparison:
+        if self.opening.receipt.uncompared is not None:
+            return self.exhibit.compare(None, self.ours)
         # A whole result must share one finite position with the Worker. A single position need not.
         worker = replace(self.worker, finite=self.worker.finite & self.ours.finite)
-        return compare(worker, self.ours, self.evidence.receipt.profile.metrics)
+        return self.exhibit.compare(worker, self.ours)
 
     def root(self, domain: str, leaf: Hashes, path: tuple[bytes, ...]) -> bytes:
-        position, count = self.opening.position, self.evidence.receipt.task.generated_token_count
+        position, count = self.opening.position, self.exhibit.receipt.task.generated_token_count
         root = root_from_path(domain, leaf.tobytes(), position, count, path)
         if root is None:
             raise InvalidEvidence("opening", f"the path does not fit position {position} of {count:,}")
@@ -116,7 +119,7 @@ def _described(leaf: Leaf) -> str:
 @FROM_OPENING.add("opening_verifier", "The Verifier's value is in its value root, at this position")
 def _verifier(opened: Opened) -> str:
     opening = opened.opening
-    leaf = verifier_leaf_hashes(opened.evidence.scope, opened.ours, opening.position)
+    leaf = verifier_leaf_hashes(opened.exhibit.scope, opened.ours, opening.position)
     root = opened.root(VERIFIER_VALUE_ROOT, leaf, opening.verifier_path)
     expect_equal("verifier_value_root", opening.receipt.verifier_value_root, root, "the path leads to")
     return f"position {opening.position}: {_described(opening.verifier)}"
@@ -125,8 +128,10 @@ def _verifier(opened: Opened) -> str:
 @FROM_OPENING.add("opening_worker", "The Worker's value is in its value commitment, at this position")
 def _worker(opened: Opened) -> str:
     opening = opened.opening
+    if opening.receipt.uncompared is not None:
+        raise NotApplicable("nothing was compared, so the opening holds no value of the Worker's")
     leaf = worker_leaf_hashes(opening.receipt.task.worker_scope(), opened.worker, opening.position)
-    expect_worker_root(opened.evidence, opened.root(WORKER_VALUE_ROOT, leaf, opening.worker_path))
+    expect_worker_root(opened.exhibit, opened.root(WORKER_VALUE_ROOT, leaf, opening.worker_path))
     return f"position {opening.position}: {_described(opening.worker)}"
 
 
@@ -135,7 +140,7 @@ def _metric(opened: Opened) -> str:
     opening, receipt = opened.opening, opened.opening.receipt
     expect(opening.worker.token_id == opening.verifier.token_id, "the two sides name different tokens")
     leaves = opened.comparison
-    leaf = metric_leaf_hashes(opened.evidence.binding, leaves, receipt.verifier_value_root, opening.position)
+    leaf = metric_leaf_hashes(opened.exhibit.binding, leaves, receipt.verifier_value_root, opening.position)
     root = opened.root(METRIC_ROOT, leaf, opening.metric_path)
     expect_equal("metric_root", receipt.metric_root, root, "the path leads to")
     return f"difference {leaves.abs_diff_fp[0] / SCALE:.6f}" if leaves.finite[0] else "not compared"

@@ -1,9 +1,9 @@
 """What the chain says in public about one Task, read once."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from verifier.audit.evidence import Sources
 from verifier.errors import Unavailable
 from verifier.network.chain import views
 from verifier.network.chain.client import Chain
@@ -11,6 +11,7 @@ from verifier.protocol.facts import TaskFacts
 from verifier.protocol.profile import Profile
 
 MAX_VERIFIERS = 256
+DECIDED = "PASS", "FAIL"
 
 
 class UnknownTask(Unavailable):
@@ -18,10 +19,12 @@ class UnknownTask(Unavailable):
 
 
 @dataclass(frozen=True)
-class Duty:
+class Participation:
     operator: str
     commit: views.CommitState | None
     result: views.ResultReceiptState | None
+    reported: bool  # the data as unavailable. A later commit voids a report
+    contradicted: tuple[int, ...]  # the positions at which value evidence against it was accepted
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class PublicRound:
     facts: TaskFacts  # with this round's number
     assignment: views.VerifierAssignment
     state: views.VerificationRound | None
-    duties: tuple[Duty, ...]  # in the order of selection
+    participations: tuple[Participation, ...]  # in the order of selection
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,15 @@ async def _read_round(chain: Chain, facts: TaskFacts, assignment: views.Verifier
     place = facts.task_id, facts.verify_round
     if len(assignment.operators) > MAX_VERIFIERS:
         raise Unavailable(f"the endpoint lists over {MAX_VERIFIERS} Verifiers for one round")
-    state, duties = await chain.verification_round(*place), []
+    state, participations = await chain.verification_round(*place), []
+    reporters = {report.verifier_operator_address for report in await chain.reports(*place)}
     for operator in assignment.operators:
+        contradicted = tuple(row.position for row in await chain.value_evidence(*place, operator))
         result = await chain.result_receipt(*place, operator)
-        duties.append(Duty(operator, await chain.commit(*place, operator), result))
-    return PublicRound(facts, assignment, state, tuple(duties))
+        commit = await chain.commit(*place, operator)
+        reported = operator in reporters and not commit
+        participations.append(Participation(operator, commit, result, reported, contradicted))
+    return PublicRound(facts, assignment, state, tuple(participations))
 
 
 async def _read(chain: Chain, task_id: bytes, operator: str | None) -> PublicTask:
@@ -73,22 +80,24 @@ async def _read(chain: Chain, task_id: bytes, operator: str | None) -> PublicTas
         if (assignment := task.verifiers(number)) and assignment.operators
     }
     core, height = task.active.core, (await chain.latest_block()).height
+    # The chain names the effective round only at finality. Until then it is the last one that decided.
+    decided = [number for number, one in rounds.items() if one.state and one.state.verdict in DECIDED]
     final = core.task_finality_height
     return PublicTask(
         facts=facts,
         profile=state.profile,
         rounds=rounds,
-        effective_round=core.effective_verify_round or 1,
+        effective_round=core.effective_verify_round or max(decided, default=1),
         past_retention=bool(final and height >= final + core.evidence_retention_blocks_snapshot),
         key=await chain.service_key(operator) if operator else None,
     )
 
 
 def read_public(
-    endpoints: Sequence[str], task_id: bytes, chain_id: str | None = None, operator: str | None = None
+    sources: Sources, task_id: bytes, chain_id: str | None = None, operator: str | None = None
 ) -> PublicTask:
     async def read() -> PublicTask:
-        async with Chain(endpoints, chain_id) as chain:
+        async with Chain(sources.chain, chain_id, ca_file=sources.ca_file) as chain:
             return await _read(chain, task_id, operator)
 
     return asyncio.run(read())

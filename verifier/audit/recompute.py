@@ -4,7 +4,9 @@ Each takes the earlier links of the chain as the receipt states them, so that a 
 link that broke. A row that recomputes a field has that field's name as its id.
 """
 
-from verifier.audit.evidence import Evidence
+from dataclasses import replace
+
+from verifier.audit.evidence import Exhibit
 from verifier.audit.rows import NotApplicable, Rows, expect, expect_equal, expect_fields
 from verifier.protocol.addresses import address_bytes
 from verifier.protocol.bundles import bundle_hash
@@ -21,25 +23,25 @@ from verifier.protocol.worker_values import worker_value_root
 from verifier.task.checks import VALUES
 from verifier.task.receipt import Receipt, Signatures
 
-STATED: Rows[Evidence] = Rows()  # need receipt.json only
-FROM_VALUES: Rows[Evidence] = Rows()
+STATED: Rows[Exhibit] = Rows()  # need receipt.json only
+FROM_VALUES: Rows[Exhibit] = Rows()
 _TASK_NAMES = "chain_id", "task_id", "task_hash", "verify_round"
 
 
 @FROM_VALUES.add("values", "The Verifier has one legal value for each generated token")
-def _values(evidence: Evidence) -> str:
-    return f"{len(evidence.ours):,} positions at K = {evidence.ours.top_k}"
+def _values(exhibit: Exhibit) -> str:
+    return f"{len(exhibit.ours):,} positions at K = {exhibit.ours.top_k}"
 
 
 @FROM_VALUES.add("verifier_value_root", "The Verifier's values hash to its value root")
-def _value_root(evidence: Evidence) -> None:
-    root = verifier_value_root(evidence.scope, evidence.ours)
-    expect_equal("verifier_value_root", evidence.receipt.verifier_value_root, root)
+def _value_root(exhibit: Exhibit) -> None:
+    root = verifier_value_root(exhibit.scope, exhibit.ours)
+    expect_equal("verifier_value_root", exhibit.receipt.verifier_value_root, root)
 
 
-def expect_worker_root(evidence: Evidence, root: bytes) -> None:
-    evidence.require_coherent()
-    facts = evidence.receipt.task
+def expect_worker_root(exhibit: Exhibit, root: bytes) -> None:
+    exhibit.require_coherent()
+    facts = exhibit.receipt.task
     committed = facts.commitment(VALUES)
     # The size is in the preimage, so a wrong one fails too.
     opened = value_commitment(
@@ -49,50 +51,53 @@ def expect_worker_root(evidence: Evidence, root: bytes) -> None:
 
 
 @FROM_VALUES.add("worker_values", "The Worker's values open its value commitment")
-def _worker_values(evidence: Evidence) -> None:
-    expect_worker_root(evidence, worker_value_root(evidence.receipt.task.worker_scope(), evidence.worker))
-    require_same_tokens(evidence.worker, evidence.ours.token_ids)
+def _worker_values(exhibit: Exhibit) -> None:
+    expect_worker_root(exhibit, worker_value_root(exhibit.receipt.task.worker_scope(), exhibit.worker))
+    require_same_tokens(exhibit.worker, exhibit.ours.token_ids)
 
 
 @FROM_VALUES.add("metric_root", "Comparing the two sides gives the metric root")
-def _metric_root(evidence: Evidence) -> None:
-    leaves = metric_leaf_hashes(evidence.binding, evidence.comparison, evidence.receipt.verifier_value_root)
-    expect_equal("metric_root", evidence.receipt.metric_root, metric_root(leaves))
+def _metric_root(exhibit: Exhibit) -> str | None:
+    leaves = metric_leaf_hashes(exhibit.binding, exhibit.comparison, exhibit.receipt.verifier_value_root)
+    expect_equal("metric_root", exhibit.receipt.metric_root, metric_root(leaves))
+    if (exhibit.comparison.abs_diff_fp != replace(exhibit.comparison, saturated=False).abs_diff_fp).any():
+        return "a difference is capped at 2^63 - 1, as in every receipt of version 1"
+    return None if exhibit.receipt.uncompared is None else "every position is missing"
 
 
 @FROM_VALUES.add("summary", "The metric leaves add up to the summary")
-def _summary(evidence: Evidence) -> None:
-    receipt = evidence.receipt
-    expect_equal("summary", receipt.summary, summarize(evidence.comparison, receipt.profile.metrics))
+def _summary(exhibit: Exhibit) -> None:
+    receipt = exhibit.receipt
+    expect_equal("summary", receipt.summary, summarize(exhibit.comparison, receipt.profile.metrics))
 
 
 @STATED.add("task", "The receipt and its Task facts name one Task of this Profile")
-def _task(evidence: Evidence) -> None:
-    facts = evidence.receipt.task
-    expect_fields(evidence.receipt, {name: getattr(facts, name) for name in _TASK_NAMES}, "its Task has")
-    evidence.require_coherent()
+def _task(exhibit: Exhibit) -> None:
+    facts = exhibit.receipt.task
+    expect_fields(exhibit.receipt, {name: getattr(facts, name) for name in _TASK_NAMES}, "its Task has")
+    exhibit.require_coherent()
 
 
 @STATED.add("profile", "The Profile's settings hash to its evidence schema, and can be judged")
-def _profile(evidence: Evidence) -> None:
-    profile = evidence.receipt.profile
+def _profile(exhibit: Exhibit) -> None:
+    profile = exhibit.receipt.profile
     require_supported(profile)
     require_judgeable(profile.metrics, profile.verification_thresholds)
 
 
 @STATED.add("thresholds", "The thresholds are those of the Profile's manifest")
-def _thresholds(evidence: Evidence) -> None:
-    stated, model = evidence.receipt.profile.verification_thresholds, evidence.model
+def _thresholds(exhibit: Exhibit) -> None:
+    stated, model = exhibit.receipt.profile.verification_thresholds, exhibit.model
     # A Profile that the auditor names is trusted. Of any other, only what its manifest hash covers.
-    known = (model.profile if evidence.sources.profile else model.manifest).verification_thresholds
-    if stated != known and evidence.sources.chain:
+    known = (model.profile if exhibit.sources.profile else model.manifest).verification_thresholds
+    if stated != known and exhibit.sources.chain:
         raise NotApplicable("the manifest's copy differs, and the chain's wins: see chain_profile")
     expect_equal("verification_thresholds", stated, known, "the manifest has")
 
 
 @STATED.add("model", "The model, revision and weight digest are those of the manifest")
-def _model(evidence: Evidence) -> None:
-    receipt, manifest, source = evidence.receipt, evidence.model.manifest, "the manifest has"
+def _model(exhibit: Exhibit) -> None:
+    receipt, manifest, source = exhibit.receipt, exhibit.model.manifest, "the manifest has"
     expect_equal("tokenizer_hash", receipt.profile.tokenizer_hash, manifest.artifacts.tokenizer_hash, source)
     identity = {
         "repo_id": manifest.source.repo_id,
@@ -103,29 +108,33 @@ def _model(evidence: Evidence) -> None:
 
 
 @STATED.add("commit_hash", "The value root and the salt open the commitment")
-def _commit_hash(evidence: Evidence) -> None:
-    receipt = evidence.receipt
+def _commit_hash(exhibit: Exhibit) -> None:
+    receipt = exhibit.receipt
     expect(receipt.salt != ZERO32, "the salt is zero")
-    opened = result_commitment(evidence.scope, receipt.verifier_value_root, receipt.salt)
+    opened = result_commitment(exhibit.scope, receipt.verifier_value_root, receipt.salt)
     expect_equal("commit_hash", receipt.commit_hash, opened, "the salt and value root give")
 
 
 @STATED.add("aggregate_proof_hash", "The aggregate proof binds the metric root to the summary")
-def _aggregate_proof(evidence: Evidence) -> None:
-    proof = evidence.bundle.artifacts["aggregate_proof"]
-    expect_equal("aggregate_proof_hash", evidence.receipt.aggregate_proof_hash, digest(proof))
+def _aggregate_proof(exhibit: Exhibit) -> None:
+    proof = exhibit.bundle.artifacts["aggregate_proof"]
+    expect_equal("aggregate_proof_hash", exhibit.receipt.aggregate_proof_hash, digest(proof))
 
 
 @STATED.add("bundle_hash", "The evidence bundle lists that proof")
-def _bundle(evidence: Evidence) -> None:
-    expect_equal("bundle_hash", evidence.receipt.bundle_hash, bundle_hash(evidence.bundle.manifest))
+def _bundle(exhibit: Exhibit) -> None:
+    expect_equal("bundle_hash", exhibit.receipt.bundle_hash, bundle_hash(exhibit.bundle.manifest))
 
 
 @STATED.add("verdict", "The chain's rule gives this verdict from the summary and the thresholds")
-def _verdict(evidence: Evidence) -> None:
-    receipt, profile = evidence.receipt, evidence.receipt.profile
+def _verdict(exhibit: Exhibit) -> None:
+    receipt, profile = exhibit.receipt, exhibit.receipt.profile
     verdict = judge(receipt.summary, profile.metrics, profile.verification_thresholds)
     expect_equal("verdict", receipt.verdict, verdict)
+    is_consistent = receipt.uncompared is None or not receipt.summary.finite_count
+    expect(
+        is_consistent, "the receipt says that nothing was compared, but its summary counts compared tokens"
+    )
 
 
 def signatures_of(receipt: Receipt) -> Signatures:
@@ -138,24 +147,33 @@ def signatures_of(receipt: Receipt) -> Signatures:
     raise NotApplicable("made offline by a placeholder Verifier, which signs and sends nothing")
 
 
+def key_field(signatures: Signatures, message: str) -> str:
+    """Which of the stated keys signed the commit, or the reveal."""
+    return (
+        "commit_public_key" if message == "commit" and signatures.commit_public_key else "service_public_key"
+    )
+
+
 def _expect_signed(receipt: Receipt, name: str, contents: dict[str, object]) -> None:
     signatures = signatures_of(receipt)
     message: VerifyCommit | ResultReceipt = getattr(signatures, name)
     duty = {name: getattr(receipt, name) for name in ("chain_id", "task_id", "verify_round")}
     expected = duty | {"verifier_operator_address": receipt.verifier_address} | contents
     expect_fields(message, expected, "the receipt gives", f"signatures.{name}.")
-    is_signed = message.is_signed_by(signatures.service_public_key)
-    expect(is_signed, f"signatures.{name} is not signed by signatures.service_public_key")
+    key = key_field(signatures, name)
+    expect(
+        message.is_signed_by(getattr(signatures, key)), f"signatures.{name} is not signed by signatures.{key}"
+    )
 
 
 @STATED.add("commit_signature", "The service key signed this commitment")
-def _commit_signature(evidence: Evidence) -> None:
-    _expect_signed(evidence.receipt, "commit", {"commit_hash": evidence.receipt.commit_hash})
+def _commit_signature(exhibit: Exhibit) -> None:
+    _expect_signed(exhibit.receipt, "commit", {"commit_hash": exhibit.receipt.commit_hash})
 
 
-def revealed_fields(evidence: Evidence) -> dict[str, object]:
+def revealed_fields(exhibit: Exhibit) -> dict[str, object]:
     """What the reveal, and so the chain's record of it, must hold."""
-    receipt = evidence.receipt
+    receipt = exhibit.receipt
     return {
         "verifier_value_root": receipt.verifier_value_root,
         "salt": receipt.salt,
@@ -164,12 +182,12 @@ def revealed_fields(evidence: Evidence) -> dict[str, object]:
         "metric_leaf_count": receipt.summary.leaf_count,
         "aggregate_proof_hash": receipt.aggregate_proof_hash,
         "verifier_evidence_bundle_hash": receipt.bundle_hash,
-        "verifier_evidence_manifest_size_bytes": len(evidence.bundle.manifest),
+        "verifier_evidence_manifest_size_bytes": len(exhibit.bundle.manifest),
     }
 
 
 @STATED.add("reveal_signature", "The service key signed this result")
-def _reveal_signature(evidence: Evidence) -> None:
-    signatures_of(evidence.receipt)
-    params = {"generation_params_digest": evidence.receipt.task.generation_params_digest}
-    _expect_signed(evidence.receipt, "reveal", revealed_fields(evidence) | params)
+def _reveal_signature(exhibit: Exhibit) -> None:
+    signatures_of(exhibit.receipt)
+    params = {"generation_params_digest": exhibit.receipt.task.generation_params_digest}
+    _expect_signed(exhibit.receipt, "reveal", revealed_fields(exhibit) | params)

@@ -1,23 +1,27 @@
 """A dossier as Markdown or as one self-contained HTML page. Whatever a receipt says stays text."""
 
+import json
 import re
 from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from verifier.audit.dossier import Dossier, Reading
+from verifier.audit.dossier import Dossier, Reading, Text
+from verifier.audit.headlines import doubts, figure, is_in_prompt
 from verifier.audit.rows import tally
 from verifier.protocol.values import SCALE
+from verifier.task.assessment.record import Finding
 
 # Control characters but tab and newline, and those that reorder the text around them.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _PLOT_COLUMNS = 340
+_QUOTED_TOKENS = 8
 _SHADE_BOUNDS = (
     ("mean_abs_logprob_diff_fp_1e6", "pass_bound"),
     ("abs_logprob_diff_p95_fp_1e6", "pass_bound"),
@@ -63,16 +67,9 @@ class _Differences:
     def shade(self, value: int | None) -> str:
         return "none" if value is None else f"s{bisect_left(self.bounds, value)}"
 
-    def tokens(self, labels: Any) -> Markup:
-        """Built here, since a template's loop takes seconds over a long output."""
-        return Markup(
-            "".join(
-                f'<span class={self.shade(value)} title="{position}: '
-                f'{"not compared" if value is None else f"{value / SCALE:.4f}"}">'
-                f"{label and escape(visible(label))}</span>"
-                for position, (value, label) in enumerate(zip(self.values, labels, strict=False))
-            )
-        )
+    def notes(self) -> Iterable[tuple[str, str]]:
+        """Each position's shade, and what it says when pointed at."""
+        return ((self.shade(v), "not compared" if v is None else f"{v / SCALE:.4f}") for v in self.values)
 
     @property
     def columns(self) -> list[int | None]:
@@ -84,6 +81,31 @@ class _Differences:
     @property
     def worst(self) -> list[tuple[int, int | None]]:
         return sorted(enumerate(self.values), key=lambda pair: (pair[1] is not None, -(pair[1] or 0)))[:10]
+
+
+def _marks(findings: Iterable[Finding]) -> dict[int, list[Finding]]:
+    marks: dict[int, list[Finding]] = {}
+    for finding in findings:
+        for position in set(finding.worst_positions):
+            marks.setdefault(position, []).append(finding)
+    return marks
+
+
+def _tokens(
+    labels: Iterable[str], notes: Iterable[tuple[str, str]], marks: dict[int, list[Finding]]
+) -> Markup:
+    """Built here, since a template's loop takes seconds over a long output."""
+    spans = []
+    for position, (label, (shade, note)) in enumerate(zip(labels, notes, strict=False)):
+        if found := marks.get(position):
+            names = escape(visible(", ".join(finding.id[:24] for finding in found[:8])))
+            attributes = (
+                f'class="{shade} marked {found[0].status}" title="{position}: {note}; found by {names}"'
+            )
+        else:
+            attributes = f'class={shade} title="{position}: {note}"'
+        spans.append(f"<span {attributes}>{label and escape(visible(label))}</span>")
+    return Markup("".join(spans))
 
 
 def _differences(dossier: Dossier) -> _Differences | None:
@@ -121,15 +143,30 @@ def render(dossier: Dossier, *, as_html: bool) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"fenced": _fenced, "gauge": _gauge, "real": lambda fp: f"{fp / SCALE:.4f}"}
-    text, labels = dossier.text, None
-    if text and text.output_ids is not None:
-        labels = text.output_tokens or [f"{token} " for token in text.output_ids]
+    text, differences, findings = dossier.text or Text(), _differences(dossier), doubts(dossier.assessment)
+    labels = text.output_tokens or [f"{token} " for token in text.output_ids or ()]
+    prompt_labels = text.prompt_tokens or [
+        f"{token} " for token in text.prompt_ids or () if text.prompt is None
+    ]
+    marks = _marks(finding for finding in findings if not is_in_prompt(finding))
+    plain = repeat(("plain", "no value is at hand"))
+
+    def marked(finding: Finding) -> Sequence[str]:
+        tokens = prompt_labels if is_in_prompt(finding) else labels
+        places = finding.worst_positions[:_QUOTED_TOKENS] if finding in findings else ()
+        return [json.dumps(tokens[at], ensure_ascii=False) for at in places if 0 <= at < len(tokens)]
+
+    environment.filters |= {"figure": figure, "marked": marked}
     return environment.get_template("dossier.html.jinja" if as_html else "dossier.md.jinja").render(
         dossier=dossier,
         facts=_facts(dossier),
         tally=tally(dossier.checks),
-        differences=_differences(dossier),
+        differences=differences,
         labels=labels,
-        blanks=repeat(""),
-        prompt=text and (text.prompt or " ".join(map(str, text.prompt_ids or ()))),
+        marks=marks,
+        prompt=text.prompt or "".join(prompt_labels),
+        marked_output=lambda: _tokens(
+            labels or repeat(""), differences.notes() if differences else plain, marks
+        ),
+        marked_prompt=lambda: _tokens(prompt_labels, plain, _marks(filter(is_in_prompt, findings))),
     )

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from verifier.audit.dossier import Event, RoundReport, Scorecard, Seat
-from verifier.audit.public import Duty, PublicRound, PublicTask
+from verifier.audit.dossier import Moment, RoundReport, Scorecard, Seat
+from verifier.audit.public import DECIDED, Participation, PublicRound, PublicTask
 from verifier.audit.rows import Check, NoSource, NotApplicable, Rows, expect, expect_equal, expect_fields
 from verifier.errors import InvalidEvidence
 from verifier.network.chain.views import ResultReceiptState, VerificationRound
@@ -17,7 +17,6 @@ from verifier.protocol.messages import ResultReceipt, commit_key, result_commitm
 from verifier.protocol.result import verifier_bundle
 
 _NO_QUORUM = "VERIFY_FAILED", "VERIFY_UNAVAILABLE"
-_DECIDED = "PASS", "FAIL"
 
 
 def require_retained(task: PublicTask) -> None:
@@ -35,21 +34,21 @@ class _Voter:
     index: int
 
     @property
-    def duty(self) -> Duty:
-        return self.round.duties[self.index]
+    def participation(self) -> Participation:
+        return self.round.participations[self.index]
 
     @property
     def result(self) -> ResultReceiptState:
-        if not self.duty.result:
+        if not self.participation.result:
             require_retained(self.task)
             raise NotApplicable(
-                "it committed, and has not revealed" if self.duty.commit else "it has not committed"
+                "it committed, and has not revealed" if self.participation.commit else "it has not committed"
             )
         try:
-            address_bytes(self.duty.operator)
+            address_bytes(self.participation.operator)
         except ValueError as error:
             raise InvalidEvidence("round", f"its address is not valid: {error}") from None
-        return self.duty.result
+        return self.participation.result
 
     @property
     def vote(self) -> Vote:
@@ -62,19 +61,19 @@ _VOTER: Rows[_Voter] = Rows()
 
 @_VOTER.add("commitment", "Its revealed value root and salt open its commitment")
 def _commitment(voter: _Voter) -> None:
-    result, duty = voter.result, voter.duty
-    if not duty.commit:
+    result, participation = voter.result, voter.participation
+    if not participation.commit:
         require_retained(voter.task)
         raise InvalidEvidence("round", "the chain holds a reveal with no commit")
-    scope = voter.round.facts.verifier_scope(duty.operator)
+    scope = voter.round.facts.verifier_scope(participation.operator)
     expect(result.salt != ZERO32, "the salt is zero")
     opened = result_commitment(scope, result.verifier_value_root, result.salt)
-    expect_equal("commit_hash", duty.commit.commit_hash, opened, "the salt and value root give")
+    expect_equal("commit_hash", participation.commit.commit_hash, opened, "the salt and value root give")
 
 
 @_VOTER.add("result", "Its summary covers every token, and hashes to the accepted result")
 def _result(voter: _Voter) -> str | None:
-    result, facts, operator = voter.result, voter.round.facts, voter.duty.operator
+    result, facts, operator = voter.result, voter.round.facts, voter.participation.operator
     summary = result.metric_summary
     expect_equal("the summary's leaf count", summary.leaf_count, facts.generated_token_count, "the Task has")
     expect_equal("metric_leaf_count", result.metric_leaf_count, summary.leaf_count, "the summary has")
@@ -98,7 +97,14 @@ def _result(voter: _Voter) -> str | None:
 
 @_VOTER.add("verdict", "Its summary has a verdict under the Profile")
 def _verdict(voter: _Voter) -> str:
-    return f"{voter.vote.verdict} over {voter.vote.count:,} tokens"
+    unseen = "" if voter.result.metric_summary.finite_count else ", of which it compared none"
+    return f"{voter.vote.verdict} over {voter.vote.count:,} tokens{unseen}"
+
+
+@_VOTER.add("leaves", "Nobody has proved on the chain that its leaves contradict each other")
+def _leaves(voter: _Voter) -> None:
+    positions = voter.result and voter.participation.contradicted
+    expect(not positions, f"the chain accepted evidence against it at positions {positions[:8]}")
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,7 @@ class Tally:
 
     @cached_property
     def voters(self) -> list[_Voter]:
-        return [_Voter(self.task, self.round, index) for index in range(len(self.round.duties))]
+        return [_Voter(self.task, self.round, index) for index in range(len(self.round.participations))]
 
     @cached_property
     def votes(self) -> dict[int, Vote]:
@@ -143,13 +149,17 @@ class Tally:
             outcome = self.outcome if self.closed else None
         seats = (
             Seat(
-                verifier_address=duty.operator,
-                committed=bool(duty.commit),
-                revealed=bool(duty.result),
+                verifier_address=participation.operator,
+                committed=bool(participation.commit),
+                revealed=bool(participation.result),
+                reported=participation.reported,
+                compared_nothing=bool(
+                    participation.result and not participation.result.metric_summary.finite_count
+                ),
                 verdict=self.votes[index].verdict if index in self.votes else None,
                 in_cluster=bool(outcome and index in outcome.members),
             )
-            for index, duty in enumerate(self.round.duties)
+            for index, participation in enumerate(self.round.participations)
         )
         return RoundReport(
             verify_round=self.round.facts.verify_round,
@@ -160,20 +170,28 @@ class Tally:
 
     def scorecards(self) -> list[Scorecard]:
         number, profile = self.round.facts.verify_round, self.task.profile
-        revealed = ((duty.operator, duty.result) for duty in self.round.duties if duty.result)
+        revealed = (
+            (participation.operator, participation.result)
+            for participation in self.round.participations
+            if participation.result
+        )
         return [
             Scorecard.of(number, operator, result.metric_summary, profile) for operator, result in revealed
         ]
 
-    def timeline(self) -> list[Event]:
+    def timeline(self) -> list[Moment]:
         state = self.round.state
         heights: dict[str, int | None] = {"opened": self.round.assignment.open_verify_height}
-        for index, duty in enumerate(self.round.duties):
-            heights[f"Verifier {index} committed"] = duty.commit.commit_height if duty.commit else None
-            heights[f"Verifier {index} revealed"] = duty.result.accepted_height if duty.result else None
+        for index, participation in enumerate(self.round.participations):
+            heights[f"Verifier {index} committed"] = (
+                participation.commit.commit_height if participation.commit else None
+            )
+            heights[f"Verifier {index} revealed"] = (
+                participation.result.accepted_height if participation.result else None
+            )
         heights["closed"] = state.closed_height if state else None
         number = self.round.facts.verify_round
-        events = [Event(step=f"round {number}: {step}", height=at) for step, at in heights.items() if at]
+        events = [Moment(step=f"round {number}: {step}", height=at) for step, at in heights.items() if at]
         return sorted(events, key=lambda event: event.height or 0)
 
 
@@ -186,6 +204,10 @@ def _quorum_gate(tally: Tally) -> str:
     counted = f"{len(tally.votes)} of {len(tally.voters)} revealed, and {needed} are needed"
     is_met = len(tally.votes) >= needed
     expect(not verdict or is_met != (verdict in _NO_QUORUM), f"{counted}, but the chain has {verdict}")
+    if verdict == "VERIFY_UNAVAILABLE":
+        reports = sum(participation.reported for participation in tally.round.participations)
+        counted = f"{reports} of {len(tally.voters)} reported the data unavailable, and {needed} are needed"
+        expect(reports >= needed, f"{counted}, but the chain has {verdict}")
     return counted
 
 
@@ -194,7 +216,7 @@ def _consensus_gate(tally: Tally) -> str:
     verdict, outcome = tally.closed.verdict, tally.outcome
     if outcome.verdict in _NO_QUORUM:
         raise NotApplicable("too few revealed")
-    if verdict or outcome.verdict in _DECIDED:  # an undecided challenge may close with no verdict
+    if verdict or outcome.verdict in DECIDED:  # an undecided challenge may close with no verdict
         expect_equal("the chain's verdict", verdict, outcome.verdict, "the votes give")
     members = ", ".join(map(str, outcome.members))
     return f"{outcome.verdict}, by Verifiers {members}" if members else outcome.verdict

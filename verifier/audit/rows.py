@@ -12,7 +12,7 @@ from verifier.protocol.records import Record
 S = TypeVar("S")
 
 
-class Status(StrEnum):
+class RowStatus(StrEnum):
     PASS = "PASS"
     FAIL = "FAIL"
     UNAVAILABLE = "UNAVAILABLE"  # a source did not answer
@@ -21,7 +21,7 @@ class Status(StrEnum):
 
 class Check(Record):
     id: str
-    status: Status
+    status: RowStatus
     claim: str
     detail: str = ""
     by_hand: str = ""  # for an UNAVAILABLE row, how to check it anyway
@@ -50,15 +50,15 @@ class Row(Generic[S]):
     def run(self, subject: S, prefix: str = "") -> Check:
         by_hand = ""
         try:
-            status, detail = Status.PASS, self.test(subject) or ""
+            status, detail = RowStatus.PASS, self.test(subject) or ""
         except InvalidEvidence as failure:
-            status, detail = Status.FAIL, failure.reason
+            status, detail = RowStatus.FAIL, failure.reason
         except EngineFault as fault:  # values from which no Verifier may make a result
-            status, detail = Status.FAIL, str(fault)
+            status, detail = RowStatus.FAIL, str(fault)
         except NoSource as absence:
-            status, detail, by_hand = Status.UNAVAILABLE, str(absence), absence.by_hand
+            status, detail, by_hand = RowStatus.UNAVAILABLE, str(absence), absence.by_hand
         except NotApplicable as reason:
-            status, detail = Status.SKIPPED, str(reason)
+            status, detail = RowStatus.SKIPPED, str(reason)
         return Check(id=prefix + self.id, status=status, claim=self.claim, detail=detail, by_hand=by_hand)
 
 
@@ -76,17 +76,17 @@ class Rows(list[Row[S]]):
         return [row.run(subject, prefix) for row in self]
 
     def skip(self, reason: str) -> list[Check]:
-        return [Check(id=row.id, status=Status.SKIPPED, claim=row.claim, detail=reason) for row in self]
+        return [Check(id=row.id, status=RowStatus.SKIPPED, claim=row.claim, detail=reason) for row in self]
 
 
 def holds(checks: Iterable[Check], *, strict: bool = False) -> bool:
-    failing = (Status.FAIL, Status.UNAVAILABLE) if strict else (Status.FAIL,)
+    failing = (RowStatus.FAIL, RowStatus.UNAVAILABLE) if strict else (RowStatus.FAIL,)
     return not any(check.status in failing for check in checks)
 
 
 def tally(checks: Iterable[Check]) -> str:
     counts = Counter(check.status for check in checks)
-    words = zip(Status, ("passed", "failed", "unavailable", "skipped"), strict=True)
+    words = zip(RowStatus, ("passed", "failed", "unavailable", "skipped"), strict=True)
     return ", ".join(f"{counts[status]} {word}" for status, word in words if counts[status])
 
 

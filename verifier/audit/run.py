@@ -2,23 +2,28 @@
 
 import codecs
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from pydantic_core import from_json
 
-from verifier.audit.dossier import Dossier, Event, Scorecard, Text
-from verifier.audit.evidence import Evidence, Sources, receipt_file
+from verifier.audit.dossier import Dossier, Moment, Scorecard, Text
+from verifier.audit.evidence import Exhibit, Sources, receipt_file
+from verifier.audit.headlines import doubts, headlines, is_in_prompt
 from verifier.audit.meaning import meaning
 from verifier.audit.opening import FROM_OPENING, Opened, Opening
+from verifier.audit.own import find_own
 from verifier.audit.recompute import FROM_VALUES, STATED
 from verifier.audit.replay import REPLAY
-from verifier.audit.rows import Check, NoSource, Status, holds
+from verifier.audit.rows import Check, NoSource, RowStatus, holds
 from verifier.audit.task_rows import FROM_TASK
 from verifier.errors import BadInput, EngineFault, InvalidEvidence
-from verifier.files import as_task_id, read_bounded
+from verifier.files import as_id_prefix, read_bounded
 from verifier.stored import MAX_DOCUMENT_BYTES, read_document
+from verifier.task.assessment.record import Assessment
+from verifier.task.receipt import Receipt, read_receipt
 
 _UNREADABLE = InvalidEvidence, EngineFault, NoSource  # a row has said why
 
@@ -31,9 +36,9 @@ def _is_opening(file: Path) -> bool:
     return isinstance(content, dict) and content.get("format") == Opening.model_fields["format"].default
 
 
-def _differences(evidence: Evidence) -> list[int | None] | None:
+def _differences(exhibit: Exhibit) -> list[int | None] | None:
     try:
-        leaves = evidence.comparison
+        leaves = exhibit.comparison
     except _UNREADABLE:
         return None
     differences: list[int | None] = leaves.abs_diff_fp.tolist()
@@ -42,20 +47,24 @@ def _differences(evidence: Evidence) -> list[int | None] | None:
     return differences
 
 
-def _text(evidence: Evidence) -> Text:
+def _text(exhibit: Exhibit) -> Text:
     from verifier.audit.text import find_tokenizer, pieces
 
-    tokenizer = find_tokenizer(evidence)
+    tokenizer = find_tokenizer(exhibit)
     prompt = output = None
     with suppress(*_UNREADABLE):
-        output = evidence.ours.token_ids.tolist()
+        output = exhibit.ours.token_ids.tolist()
     with suppress(*_UNREADABLE):
-        if evidence.sources.task:
-            prompt = evidence.tokens.prompt.tolist()
-            output = output or evidence.tokens.generated.tolist()
+        if exhibit.sources.task:
+            prompt = exhibit.tokens.prompt.tolist()
+            output = output or exhibit.tokens.generated.tolist()
+    is_marked = any(
+        is_in_prompt(found) and found.worst_positions for found in doubts(exhibit.receipt.assessment)
+    )
     return Text(
         prompt_ids=prompt,
         prompt=tokenizer.decode(prompt) if tokenizer and prompt is not None else None,
+        prompt_tokens=tuple(pieces(tokenizer, prompt)) if tokenizer and prompt and is_marked else None,
         output_ids=output,
         output_tokens=tuple(pieces(tokenizer, output)) if tokenizer and output is not None else None,
     )
@@ -66,35 +75,47 @@ def _dossier(
 ) -> Dossier:
     proves, does_not_prove = meaning(subject, checks)
     ok = holds(checks, strict=strict)
-    return Dossier(
+    dossier = Dossier(
         subject=subject, ok=ok, checks=tuple(checks), proves=proves, does_not_prove=does_not_prove, **facts
     )
+    return dossier.replace(headlines=tuple(headlines(dossier)))
+
+
+def _uncompared(receipt: Receipt) -> str | None:
+    """The summary decides, since it is bound. The reason is the Verifier's word."""
+    if receipt.summary.finite_count:
+        return None
+    by_default = (
+        "no position has a value on both sides" if receipt.summary.leaf_count else "the output has no token"
+    )
+    return receipt.uncompared or by_default
 
 
 def _receipt_dossier(
     subject: Literal["receipt", "opening"],
-    evidence: Evidence,
+    exhibit: Exhibit,
     checks: list[Check],
     strict: bool,
     **facts: Any,
 ) -> Dossier:
-    receipt = evidence.receipt
-    if evidence.sources.chain:
+    receipt = exhibit.receipt
+    if exhibit.sources.chain:
         from verifier.audit.chain_rows import audit_against_chain
 
-        chain_checks, facts["rounds"] = audit_against_chain(evidence)
+        chain_checks, facts["rounds"] = audit_against_chain(exhibit)
     else:
         claim = "The chain accepted this result, and its round's outcome follows"
-        chain_checks = [Check(id="chain", status=Status.SKIPPED, claim=claim, detail="needs --chain")]
+        chain_checks = [Check(id="chain", status=RowStatus.SKIPPED, claim=claim, detail="needs --chain")]
     named = "verdict task_id chain_id verifier_address verify_round placeholder model stack assessment"
     return _dossier(
         subject,
         checks + chain_checks,
         strict,
         **{name: getattr(receipt, name) for name in named.split()},
+        uncompared=_uncompared(receipt),
         worker_address=receipt.task.worker_address,
         tokens=receipt.task.generated_token_count,
-        timeline=tuple(Event(**dict(step)) for step in receipt.timeline),
+        timeline=tuple(Moment(**dict(step)) for step in receipt.timeline),
         metrics=(
             Scorecard.of(receipt.verify_round, receipt.verifier_address, receipt.summary, receipt.profile),
         ),
@@ -103,42 +124,45 @@ def _receipt_dossier(
 
 
 def audit_receipt(
-    evidence: Evidence,
+    exhibit: Exhibit,
     *,
     replay: bool = False,
     strict: bool = False,
     differences: bool = False,
     show_text: bool = False,
 ) -> Dossier:
-    task = evidence.sources.task
+    task = exhibit.sources.task
     if replay and not task:
         raise BadInput("a replay needs the prompt, which a receipt does not hold; add --task DIR")
-    checks = FROM_VALUES.run(evidence) + STATED.run(evidence)
-    checks += FROM_TASK.run(evidence) if task else FROM_TASK.skip("needs --task")
-    checks += REPLAY.run(evidence) if replay else REPLAY.skip("needs --replay")
+    checks = FROM_VALUES.run(exhibit) + STATED.run(exhibit)
+    checks += FROM_TASK.run(exhibit) if task else FROM_TASK.skip("needs --task")
+    checks += REPLAY.run(exhibit) if replay else REPLAY.skip("needs --replay")
     return _receipt_dossier(
         "receipt",
-        evidence,
+        exhibit,
         checks,
         strict,
-        abs_diff_fp=_differences(evidence) if differences else None,
-        text=_text(evidence) if show_text else None,
+        abs_diff_fp=_differences(exhibit) if differences else None,
+        text=_text(exhibit) if show_text else None,
     )
 
 
 def audit_opening(opening: Opening, sources: Sources, *, strict: bool = False) -> Dossier:
-    evidence = Evidence(opening.receipt, None, sources)
-    checks = FROM_OPENING.run(Opened(opening, evidence)) + STATED.run(evidence)
-    return _receipt_dossier("opening", evidence, checks, strict)
+    exhibit = Exhibit(opening.receipt, None, sources)
+    checks = FROM_OPENING.run(Opened(opening, exhibit)) + STATED.run(exhibit)
+    return _receipt_dossier("opening", exhibit, checks, strict)
 
 
-def audit_task(task_id: bytes, endpoints: tuple[str, ...], *, strict: bool = False) -> Dossier:
+def audit_task(
+    task_id: bytes, sources: Sources, *, strict: bool = False, assessment: Assessment | None = None
+) -> Dossier:
+    """`assessment` is the auditor's own, if its node verified the Task. The chain knows of none."""
     from verifier.audit.chain_rows import audit_rounds
 
-    if not endpoints:
+    if not sources.chain:
         raise BadInput("auditing a Task id needs a chain endpoint; add --chain URL")
-    checks, facts = audit_rounds(task_id, endpoints)
-    return _dossier("task", checks, strict, task_id=task_id, **facts)
+    checks, facts = audit_rounds(task_id, sources)
+    return _dossier("task", checks, strict, task_id=task_id, assessment=assessment, **facts)
 
 
 def audit(
@@ -150,15 +174,23 @@ def audit(
     differences: bool = False,
     show_text: bool = False,
 ) -> Dossier:
-    """`target` is a receipt's folder or file, an opening, or a Task's id in hex."""
-    sources, task_id, file = sources or Sources(), as_task_id(str(target)), receipt_file(Path(target))
-    if not task_id and not _is_opening(file):
-        evidence = Evidence.read(file, sources)
+    """`target` is a receipt's folder or file, an opening, or a Task's id in hex.
+
+    An id is audited from the chain. With an option that needs a receipt, it stands for the node's own.
+    """
+    sources = sources or Sources()
+    needs_receipt = sources.task or replay or show_text
+    if prefix := as_id_prefix(str(target)):
+        own = find_own(prefix, sources.state_dir)
+        if not needs_receipt:
+            assessment = read_receipt(own.receipt).assessment if own.receipt else None
+            return audit_task(own.task_id, sources, strict=strict, assessment=assessment)
+        target, sources = own.require_receipt(), replace(sources, task=sources.task or own.task)
+    if not _is_opening(file := receipt_file(Path(target))):
+        exhibit = Exhibit.read(file, sources)
         return audit_receipt(
-            evidence, replay=replay, strict=strict, differences=differences, show_text=show_text
+            exhibit, replay=replay, strict=strict, differences=differences, show_text=show_text
         )
-    if sources.task or replay or show_text:
+    if needs_receipt:
         raise BadInput("--task, --replay and --show-text go with a whole receipt")
-    if task_id:
-        return audit_task(task_id, sources.chain, strict=strict)
     return audit_opening(read_document(Opening, file), sources, strict=strict)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from verifier.audit.evidence import Evidence
+from verifier.audit.evidence import Exhibit
 from verifier.errors import BadInput, InvalidEvidence, Unavailable
 from verifier.models.folder import download, locate
 from verifier.models.hashing import hash_files
@@ -12,11 +12,11 @@ _FILE = "tokenizer.json"
 _CHARACTER_TOKENS = 4  # a UTF-8 character has at most four bytes
 
 
-def find_tokenizer(evidence: Evidence) -> Tokenizer | None:
+def find_tokenizer(exhibit: Exhibit) -> Tokenizer | None:
     """None when no manifest or download gives one. A folder that the user named must be right."""
-    named = evidence.sources.model_dir
+    named = exhibit.sources.model_dir
     try:
-        model = evidence.model
+        model = exhibit.model
         source = model.manifest.source
         is_local = named or (model.model_dir and model.model_dir.is_dir())
         if not is_local and not source.source_uri.startswith("hf://"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from verifier.audit.evidence import Evidence
+from verifier.audit.evidence import Exhibit
 from verifier.audit.text import find_tokenizer
 from verifier.errors import BadInput
 from verifier.models.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ _CONTEXT_TOKENS = 6
 
 def worst_first(leaves: Comparison) -> Array:
     """Positions that could not be compared, since one alone prevents a PASS; then by difference."""
-    return np.lexsort((-leaves.abs_diff_fp.astype(np.int64), leaves.finite))
+    return np.lexsort((~leaves.abs_diff_fp, leaves.finite))
 
 
 def _token(token_id: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _side(values: Values, position: int, top_k: bool, tokenizer: Tokenizer | Non
 
 
 def trace(
-    evidence: Evidence,
+    exhibit: Exhibit,
     *,
     limit: int = 20,
     positions: Sequence[int] = (),
@@ -51,20 +51,21 @@ def trace(
     """A `limit` of 0 shows every position. Numbers that end in `_fp` are millionths."""
     if top_k and not show_text:
         raise BadInput("the top-k lists give the output away, so they come only with the text")
-    leaves, receipt = evidence.comparison, evidence.receipt
+    leaves, receipt = exhibit.comparison, exhibit.receipt
     if outside := [position for position in positions if not 0 <= position < len(leaves)]:
         raise BadInput(
             f"there is no position {outside[0]}: the result has {len(leaves):,} tokens, counted from 0"
         )
     order = np.arange(len(leaves)) if in_order else worst_first(leaves)
-    tokenizer = find_tokenizer(evidence) if show_text else None
+    tokenizer = find_tokenizer(exhibit) if show_text else None
     numbers = {
         "abs_diff_fp": leaves.abs_diff_fp,
         "rank_delta": leaves.rank_delta,
         "jaccard_fp": leaves.jaccard_fp,
         "union_js_fp": leaves.union_js_fp,
     }
-    rows = []
+    unseen = Values.all_missing(leaves.token_ids, leaves.top_k)
+    worker, rows = exhibit.worker if receipt.uncompared is None else unseen, []
     for position in positions or order[: limit or None].tolist():
         row: dict[str, Any] = {"position": position}
         if show_text:
@@ -73,12 +74,13 @@ def trace(
             row["before"] = tokenizer.decode(leaves.token_ids[max(position - _CONTEXT_TOKENS, 0) : position])
         for name, array in numbers.items():
             row[name] = int(array[position]) if array is not None and leaves.finite[position] else None
-        row["worker"] = _side(evidence.worker, position, top_k, tokenizer)
-        row["verifier"] = _side(evidence.ours, position, top_k, tokenizer)
+        row["worker"] = _side(worker, position, top_k, tokenizer)
+        row["verifier"] = _side(exhibit.ours, position, top_k, tokenizer)
         rows.append(row)
     return {
         "task_id": receipt.task_id.hex(),
         "verdict": receipt.verdict.value,
+        "uncompared": receipt.uncompared,
         "tokens": len(leaves),
         "positions": rows,
     }

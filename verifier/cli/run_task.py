@@ -16,6 +16,7 @@ from verifier.cli.common import (
     emit,
     error_document,
     note,
+    printable,
     show_table,
 )
 from verifier.errors import BadInput, VerifierError
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 
 def show_receipt(receipt: "Receipt") -> None:
+    from verifier.audit.headlines import figure
     from verifier.protocol.judgment import enabled_metrics
 
     bounds = receipt.profile.verification_thresholds
@@ -39,6 +41,8 @@ def show_receipt(receipt: "Receipt") -> None:
         rows.append((metric.label, *figures, metric.verdict(value, bounds)))
     summary = receipt.summary
     typer.secho(f"{receipt.verdict}  Task {receipt.task_id.hex()}", bold=True)
+    if receipt.uncompared is not None:
+        typer.echo(f"Nothing was compared, so this verdict judges no value: {printable(receipt.uncompared)}")
     typer.echo(
         f"{summary.finite_count:,} tokens compared and {summary.missing_compared_count:,} missing; "
         f"a PASS needs at least {bounds.pass_min_finite_count} "
@@ -48,7 +52,9 @@ def show_receipt(receipt: "Receipt") -> None:
     typer.echo()
     if assessment := receipt.assessment:
         typer.secho(f"Assessment: {assessment.decision}, grade {assessment.grade}", bold=True)
-        rows = [(f.id, f.status, f.message) for f in assessment.concerns]
+        rows = [
+            (f.id, f.status, "; ".join(filter(None, (f.message, figure(f))))) for f in assessment.concerns
+        ]
         show_table(*rows, header=False) if rows else typer.echo("Every test passed.")
         typer.echo()
     roots = "verifier_value_root", "commit_hash", "metric_root"

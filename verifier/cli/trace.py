@@ -1,13 +1,12 @@
 """`verifier trace`: a result token by token."""
 
 from itertools import zip_longest
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from verifier.cli.audit import TaskDir
-from verifier.cli.common import Json, ModelDir, OptionalProfile, emit, show_table
+from verifier.cli.audit import TaskDir, receipt_and_task
+from verifier.cli.common import ConfigFile, Json, ModelDir, OptionalProfile, emit, printable, show_table
 
 
 def _real(fixed_point: int | None) -> str:
@@ -48,7 +47,12 @@ def _show_lists(row: dict[str, Any]) -> None:
 
 
 def trace(
-    receipt: Annotated[Path, typer.Argument(metavar="RECEIPT", help="A receipt's folder or file.")],
+    receipt: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECEIPT", help="A receipt's folder or file, or the start of a duty's Task id."
+        ),
+    ],
     limit: Annotated[int, typer.Option(min=0, help="How many positions to show; 0 shows all.")] = 20,
     position: Annotated[
         list[int] | None, typer.Option(help="Show this position, counted from 0. It can be repeated.")
@@ -59,20 +63,24 @@ def trace(
     task: TaskDir = None,
     profile: OptionalProfile = None,
     model_dir: ModelDir = None,
+    config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Show a result token by token, worst positions first."""
-    from verifier.audit.evidence import Evidence, Sources
+    from verifier.audit.evidence import Exhibit, Sources
     from verifier.audit.trace import trace as trace_result
 
-    evidence = Evidence.read(receipt, Sources(task, profile, model_dir))
+    folder, kept_task = receipt_and_task(receipt, config)
+    exhibit = Exhibit.read(folder, Sources(task or kept_task, profile, model_dir))
     traced = trace_result(
-        evidence, limit=limit, positions=position or (), in_order=in_order, show_text=not no_text, top_k=top_k
+        exhibit, limit=limit, positions=position or (), in_order=in_order, show_text=not no_text, top_k=top_k
     )
     if as_json:
         return emit(traced)
     rows = traced["positions"]
     typer.secho(f"{traced['verdict']}  Task {traced['task_id']}", bold=True)
+    if traced["uncompared"] is not None:
+        typer.echo(f"Nothing was compared: {printable(traced['uncompared'])}")
     typer.echo(f"{len(rows):,} of {traced['tokens']:,} positions, as the receipt states them.\n")
     if table := list(map(_cells, rows)):
         show_table(tuple(table[0]), *(tuple(cells.values()) for cells in table))

@@ -50,9 +50,6 @@ class Milestone(Record):
     height: U64 | None = None
 
 
-Step = Milestone
-
-
 class Receipt(Document):
     format: str = "verifier-receipt"
     version: int = 2  # 2 added the ticket and `uncompared`, and holds exact differences in its leaves
