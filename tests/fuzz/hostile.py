@@ -11,7 +11,7 @@ from verifier.errors import VerifierError
 from verifier.models.manifest import MAX_MANIFEST_BYTES, parse_manifest
 from verifier.network.builders import connect
 from verifier.network.chain import client as chain
-from verifier.network.chain import rest, views
+from verifier.network.chain import endpoint, views
 from verifier.protocol import bundles
 from verifier.protocol.addresses import address_text
 from verifier.protocol.values import Scope
@@ -69,10 +69,10 @@ PARSERS = {  # the parser, its limit, and JSON with a place for the filling
         bundles.MAX_MANIFEST_BYTES,
         b'{"artifacts":%s}',
     ),
-    "chain": (partial(rest.parse, kind=chain._Page), rest.MAX_ANSWER_BYTES, b'{"reports":%s}'),
+    "chain": (partial(endpoint.parse, kind=chain._Page[views.Report]), endpoint.MAX_ANSWER_BYTES, b'{"reports":%s}'),
     "chain view": (
-        partial(rest.parse, kind=views.ResultReceiptState),
-        rest.MAX_ANSWER_BYTES,
+        partial(endpoint.parse, kind=views.ResultReceiptState),
+        endpoint.MAX_ANSWER_BYTES,
         b'{"unknown":%s}',
     ),
     "frame": (read_last_frame, connect.MAX_ERROR_BYTES, b'{"error":%s}'),

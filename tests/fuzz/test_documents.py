@@ -19,7 +19,7 @@ from verifier.task.checks import open_task
 from verifier.task.folder import read_task, task_profile
 from verifier.task.receipt import unpack_values
 
-STORED = Path(__file__).parents[1] / "formats" / "version-1"
+STORED = Path(__file__).parents[1] / "formats" / "version-2"
 ODD = [None, True, 0, -1, 2**31, 2**32 - 1, 2**63, 2**64 - 1, 10**400, 0.5, float("nan"), [], [[]], {}]
 ODD += ["", "0", "ab" * 32, "\0", "\ud800", "\u2028", "\x1b[2J", "x" * 70_000, "0001-01-01T00:00:00+23:00"]
 
