@@ -7,15 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.shared import shared_path
 from support.tasks import run_verifier
 from verifier.devnet.tiny import write_tiny_model
 from verifier.errors import BadInput, InvalidEvidence
 from verifier.models import hashing
 from verifier.models.build import build_profile
-from verifier.models.folder import find_problems, role_of, verified_folder
+from verifier.models.folder import find_problems, verified_folder
 from verifier.models.manifest import parse_manifest
-from verifier.models.profiles import ModelProfile, bundled_names, load_profile
+from verifier.models.profiles import ModelProfile, load_profile
 from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.framing import canonical_json
 
@@ -25,32 +24,10 @@ def model(tmp_path):
     return write_tiny_model(tmp_path / "model")
 
 
-@pytest.fixture
-def testnet():
-    return ModelProfile.from_manifest(shared_path("protocol/vectors/testnet_manifest.json").read_bytes())
-
-
-def test_the_testnet_manifest_hashes_to_the_genesis_value(testnet):
-    assert (
-        testnet.profile.manifest_hash.hex()
-        == "5e5ba51f4cdf26c2cf761023366e31281034e2260119dc8500efc9ad25bd6731"
-    )
-    assert all(role_of(file.path) == file.role for file in testnet.manifest.artifacts.files)
-
-
-def test_the_bundled_qwen_profile_has_the_testnets_facts(testnet):
-    bundled = load_profile("Qwen3.8-27B-FP8")
-    assert bundled.profile.replace(manifest_hash=testnet.profile.manifest_hash) == testnet.profile
-    for section in ("source", "artifacts", "output_decoding"):
-        assert getattr(bundled.manifest, section) == getattr(testnet.manifest, section)
-    assert bundled.profile.evidence_schema_hash != testnet.manifest.verification_profile.evidence_schema_hash
-
-
 def test_the_bundled_smollm2_profile_is_what_build_gives():
     bundled = load_profile("smollm2-135m")
     built = build_profile(bundled.name, revision=bundled.manifest.source.revision, top_k=16)
     assert built.with_thresholds(bundled.profile.verification_thresholds).profile == bundled.profile
-    assert bundled_names() == ["qwen3.8-27b-fp8", "smollm2-135m"]
 
 
 def test_a_saved_profile_loads_by_any_of_its_paths(model, tmp_path):

@@ -137,7 +137,7 @@ def build_profile(
     vectors = next((file.path for file in draft["artifacts"].files if file.role == "DECODE_VECTORS"), "")
     draft["output_decoding"] = {"eos_token_ids": eos_token_ids, "decode_vectors_path": vectors}
     draft["metadata"]["license_ref"] = ""
-    draft["runtime_requirements"]["required_top_k"] = top_k
+    draft["runtime_requirements"] |= {"required_top_k": top_k, "recommended_engine_version": "any"}
     draft["verification_profile"]["metrics"]["compared_top_k"] = top_k
     manifest = Manifest.model_validate(draft)
     manifest = manifest.replace(verification_profile=manifest.profile(ZERO32).verification_profile)

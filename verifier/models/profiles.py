@@ -105,5 +105,7 @@ def bundled_for(profile: Profile) -> ModelProfile | None:
 
 
 def find_bundled(wanted_manifest_hash: bytes) -> ModelProfile | None:
-    profiles = (load_profile(name) for name in bundled_names())
-    return next((known for known in profiles if known.profile.manifest_hash == wanted_manifest_hash), None)
+    for name in bundled_names():
+        if manifest_hash((BUNDLED / name / "manifest.json").read_bytes()) == wanted_manifest_hash:
+            return load_profile(name)
+    return None
