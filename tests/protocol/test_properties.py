@@ -15,7 +15,7 @@ from verifier.protocol.addresses import address_bytes, address_text
 from verifier.protocol.comparison import compare
 from verifier.protocol.framing import digest, flag, frame, hash_fields, repeated, tag, u32, u64
 from verifier.protocol.judgment import Verdict, judge
-from verifier.protocol.messages import builder_bitmap
+from verifier.protocol.messages import builder_bitmap, named_builders
 from verifier.protocol.summary import summarize
 from verifier.protocol.trees import as_hashes, merkle_path, merkle_root, mmr_root, root_from_path
 from verifier.protocol.values import Scope, to_fixed_point
@@ -168,3 +168,7 @@ def test_a_path_opens_its_own_leaf_and_place_only(count, data):
 def test_builder_bitmap_counts_bits_from_the_low_end():
     assert builder_bitmap([0, 1, 2], 3) == b"\x07"
     assert builder_bitmap([1, 3, 8, 10], 11) == b"\x0a\x05"
+    assert named_builders(b"\x0a\x05") == {1, 3, 8, 10}
+    for places in ([], [3], [-1]):
+        with pytest.raises(ValueError, match="at least one"):
+            builder_bitmap(places, 3)

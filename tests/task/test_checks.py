@@ -1,6 +1,7 @@
 """Whatever is wrong with a Task is named, and found before the model runs."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,12 +12,16 @@ from verifier import Verifier
 from verifier.devnet.commit import Worker, commit_task
 from verifier.engine.interface import EngineInfo
 from verifier.errors import BadInput, InvalidEvidence
+from verifier.network.convert import from_message, to_message
+from verifier.network.errors import Malformed
+from verifier.network.proto.task_pb2 import InferReceiptV3
 from verifier.protocol.bundles import Bundle
 from verifier.protocol.framing import canonical_json
-from verifier.protocol.generation import FinishReason
+from verifier.protocol.generation import DecodingParams, FinishReason
 from verifier.protocol.signatures import SigningKey
+from verifier.protocol.worker import InferReceipt
 from verifier.task.checks import TOKENS, VALUES, open_task
-from verifier.task.folder import read_task, write_task
+from verifier.task.folder import read_task, task_profile, write_task
 
 OBJECTS = [
     "input",
@@ -177,3 +182,57 @@ def test_a_foreign_or_newer_task_file_is_bad_input(checker, tmp_path, content, c
     (tmp_path / "task.json").write_bytes(content)
     with pytest.raises(BadInput, match=cause):
         checker.verify(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("output", "stops", "reason", "is_accepted"),
+    [
+        ("one", ("\n\n",), "STOP_SEQUENCE", True),
+        ("one\n\ntwo", ("\n\n",), "STOP_SEQUENCE", True),
+        ("", ("on", "x"), "STOP_SEQUENCE", True),
+        ("on", ("\n\n",), "STOP_SEQUENCE", False),
+        ("ane", ("\n\n",), "STOP_SEQUENCE", False),
+        ("one", ("",), "STOP_SEQUENCE", False),
+        ("one", (), "STOP_SEQUENCE", False),
+        ("one", ("\n\n",), "USER_STOP", False),
+    ],
+)
+def test_an_output_may_be_cut_only_at_the_stop_string_that_ended_it(
+    checker, output, stops, reason, is_accepted
+):
+    task = made_up_task(
+        checker,
+        generated_ids=checker.tokenizer.backend.encode("one\n\ntwo").ids,
+        output=output.encode(),
+        finish_reason=FinishReason[reason],
+        decoding=DecodingParams(stop_sequences=stops),
+    )
+    tokens, _ = open_task(task, checker.model.profile)
+    with nullcontext() if is_accepted else pytest.raises(InvalidEvidence, match="output-decode"):
+        checker.check_output(task.output, tokens)
+
+
+def test_the_ticket_is_bound_by_the_receipts_hash_and_must_be_the_tasks(checker, task):
+    for ticket in (None, b"t" * 32):
+        output = replace(task.output, receipt=task.output.receipt.replace(dispatch_ticket_hash=ticket))
+        assert refusal(checker, replace(task, output=output)) == "infer-receipt"
+    facts = task.facts.replace(dispatch_ticket_hash=b"t" * 32)
+    assert refusal(checker, replace(task, facts=facts)) == "infer-receipt"
+
+
+@pytest.mark.parametrize("ticket", [b"", bytes(32)])
+def test_a_builder_cannot_serve_a_receipt_without_a_ticket(task, ticket):
+    message = to_message(task.output.receipt, InferReceiptV3)
+    message.dispatch_ticket_hash = ticket
+    with pytest.raises(Malformed, match="dispatch_ticket_hash"):
+        from_message(message, InferReceipt)
+
+
+def test_a_task_folder_keeps_the_ticket_and_the_workers_key_and_no_local_path(checker, task, tmp_path):
+    write_task(tmp_path, task, checker.model)
+    stored = json.loads((tmp_path / "task.json").read_bytes())
+    assert stored["infer_receipt"]["dispatch_ticket_hash"] == task.facts.dispatch_ticket_hash.hex()
+    assert read_task(tmp_path, checker.model.profile).worker_public_key == task.worker_public_key
+    place = bytes(checker.model.model_dir)
+    assert not any(place in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert task_profile(tmp_path, {}).model_dir == checker.model.model_dir
