@@ -132,8 +132,9 @@ def _facts(dossier: Dossier) -> dict[str, object]:
     return {name: fact for name, fact in facts.items() if fact}
 
 
-def render(dossier: Dossier, *, as_html: bool) -> str:
-    environment = Environment(
+def environment(*, as_html: bool) -> Environment:
+    """In these templates, every value stays text."""
+    return Environment(
         loader=PackageLoader("verifier.audit"),
         autoescape=as_html,
         finalize=_html_text if as_html else _markdown_text,
@@ -142,7 +143,11 @@ def render(dossier: Dossier, *, as_html: bool) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"fenced": _fenced, "gauge": _gauge, "real": lambda fp: f"{fp / SCALE:.4f}"}
+
+
+def render(dossier: Dossier, *, as_html: bool) -> str:
+    pages = environment(as_html=as_html)
+    pages.filters |= {"fenced": _fenced, "gauge": _gauge, "real": lambda fp: f"{fp / SCALE:.4f}"}
     text, differences, findings = dossier.text or Text(), _differences(dossier), doubts(dossier.assessment)
     labels = text.output_tokens or [f"{token} " for token in text.output_ids or ()]
     prompt_labels = text.prompt_tokens or [
@@ -156,8 +161,8 @@ def render(dossier: Dossier, *, as_html: bool) -> str:
         places = finding.worst_positions[:_QUOTED_TOKENS] if finding in findings else ()
         return [json.dumps(tokens[at], ensure_ascii=False) for at in places if 0 <= at < len(tokens)]
 
-    environment.filters |= {"figure": figure, "marked": marked}
-    return environment.get_template("dossier.html.jinja" if as_html else "dossier.md.jinja").render(
+    pages.filters |= {"figure": figure, "marked": marked}
+    return pages.get_template("dossier.html.jinja" if as_html else "dossier.md.jinja").render(
         dossier=dossier,
         facts=_facts(dossier),
         tally=tally(dossier.checks),
