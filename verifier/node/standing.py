@@ -84,6 +84,9 @@ class Standing:
     def is_renewable(self, model_id: bytes) -> bool:
         return bool((support := self.support[model_id]) and support.is_renewable)
 
+    def is_running_out(self, model_id: bytes) -> bool:
+        return model_id in self.due_for_confirmation() and not self.is_renewable(model_id)
+
     def profile_problem(self, key: Key) -> str | None:
         if not (state := self.profiles[key]) or not state.is_open:
             return "its Profile is frozen or delisted"

@@ -48,7 +48,7 @@ async def rehearse_start(settings: Settings, chain: Chain) -> tuple[list[LoadedM
 
 def examine_capacity(model: LoadedModel, window_blocks: int, block_seconds: float) -> Iterator[Finding]:
     usual = min(_USUAL_TASK_TOKENS, model.context_length)
-    detail = f"{model.name}: {model.memory or f'its server takes {model.longest_task:,} tokens'}"
+    detail = f"{model.name}: {model.memory or f'the engine takes Tasks of {model.longest_task:,} tokens'}"
     fix = "No hand is raised for a longer Task. Lower engine.weight_memory to leave room, or free the device."
     yield judged(
         "memory", model.longest_task >= usual, detail, fix, Status.WARN if model.longest_task else Status.FAIL

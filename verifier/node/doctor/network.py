@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
+from itertools import pairwise
+from statistics import median_low
 
 from verifier.errors import Unavailable, VerifierError
 from verifier.network.builders.builder import Builder
@@ -18,7 +20,7 @@ from verifier.node.doctor.state import State
 from verifier.node.history import ChainWasReset, check_history
 from verifier.node.settings import Settings
 
-_APART_BLOCKS, _RATE_BLOCKS, _BIND_SECONDS = 5, 100, 10
+_APART_BLOCKS, _RATE_BLOCKS, _BIND_SECONDS = 5, 21, 10
 _WIRE_FIXES = {
     "older": f"This release speaks {WIRE} alone. Check chain.endpoints, or wait for the network's upgrade.",
     "newer": "Upgrade verifier before you run it: a duty that it cannot read is a jailing.",
@@ -53,11 +55,11 @@ def examine_head(head: Block, seen_at: float) -> list[Finding]:
 
 
 async def measure_block_seconds(chain: Chain) -> float | None:
-    head = await chain.latest_block()
-    for back in (_RATE_BLOCKS, _RATE_BLOCKS // 10, 1):
-        if head.height > back + 1 and (earlier := await chain.block(head.height - back)):
-            return (head.time - earlier.time).total_seconds() / back
-    return None
+    """The median of the last few gaps, as the node's own clock takes it."""
+    head = (await chain.latest_block()).height
+    blocks = [await chain.block(height) for height in range(max(2, head - _RATE_BLOCKS), head + 1)]
+    gaps = [(later.time - one.time).total_seconds() for one, later in pairwise(blocks) if one and later]
+    return max(median_low(gaps), 0.01) if gaps else None
 
 
 async def examine_wire(chain: Chain) -> Finding:

@@ -71,7 +71,7 @@ def _support(standing: Standing) -> Iterator[Finding]:
                 "support", f"{model}: undeclared or lapsed", f"Run `verifier operator declare`{when}."
             )
             continue
-        is_stuck = model_id in standing.due_for_confirmation() and not standing.is_renewable(model_id)
+        is_stuck = standing.is_running_out(model_id)
         fix = "Only a completed duty renews it. Once it has lapsed, run `verifier operator declare`."
         yield judged("support", not is_stuck, f"{model}: fresh for {left} epochs", fix, Status.WARN)
 
