@@ -38,19 +38,15 @@ def _short_pauses(monkeypatch):
 
 @asynccontextmanager
 async def listening(node, builders=None):
-    """A running Candidacy, with what it has been told in `.heard` and `.told`."""
+    """A running Candidacy, with its announcements in `.heard`."""
     candidacy = Candidacy(node.chain, builders or node.builders)
-    candidacy.heard, candidacy.told = [], []
+    candidacy.heard = []
 
-    async def collect(source, into):
-        async for item in source:
-            into.append(item)
+    async def collect():
+        async for announcement in candidacy.announcements():
+            candidacy.heard.append(announcement)
 
-    work = (
-        collect(candidacy.announcements(), candidacy.heard),
-        collect(candidacy.selections(), candidacy.told),
-    )
-    tasks = [asyncio.create_task(job) for job in (candidacy.run(), *work)]
+    tasks = [asyncio.create_task(job) for job in (candidacy.run(), collect())]
     try:
         yield candidacy
         assert not any(task.done() for task in tasks)
@@ -108,8 +104,7 @@ async def test_announcement_hand_selection_and_notice_go_through_every_builder(n
     await until(lambda: hands(node) == [1, 1, 1])
     await node.step(round_.clock.selection - node.net.height)
     assert round_.attesters
-    await until(lambda: len(us.told) == 3)
-    assert set(us.told[0].verifiers) == {node.operator.address, *peers}
+    assert set(round_.selected) == {node.operator.address, *peers}
 
     us.notify_result(facts, round_.commit_deadline)
     await until(lambda: all(one.streams.counts["verify_result_submitted"] for one in node.net.builders))
@@ -152,6 +147,23 @@ async def test_only_an_unacknowledged_hand_is_sent_again_and_only_until_it_expir
     deaf.streams.cut()
     await until(lambda: deaf.streams.counts["binding"] == 3 and not us.problems)
     assert hands(node) == [2, 1, 1] and not deaf.streams.refusals
+
+
+async def test_notice_of_the_selection_ends_the_sending_of_a_hand(node, us):
+    deaf = node.net.builders[0]
+    deaf.faults.ignores_acks = True
+    for _ in range(2):
+        node.net.add_peer()
+    round_ = await announce(node)
+    await settle(node)
+    us.raise_hand(Ballot(round_, node.operator).handraise(node.net.chain), until=10**6)
+    await until(lambda: hands(node) == [1, 1, 1])
+    await node.step(round_.clock.selection - node.net.height)
+    await settle(node)
+    deaf.streams.cut()
+    await until(lambda: deaf.streams.counts["binding"] == 2)
+    await settle(node)
+    assert hands(node) == [1, 1, 1] and not deaf.streams.refusals
 
 
 async def test_builder_that_was_behind_is_given_the_hand_again_when_it_announces(node, us):

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from verifier.errors import Unavailable
 from verifier.network.builders.builder import Builder
@@ -26,7 +25,6 @@ UPKEEP_SECONDS = 1
 # A Task keeps the Builders that it began with. On the testnet it waits 10 minutes at most for Verifiers.
 DEPARTED_SECONDS = 15 * 60
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -45,16 +43,6 @@ class Announcement:
     worker: str
 
 
-@dataclass(frozen=True)
-class Selection:
-    """A hint that the chain has drawn a Task's Verifiers, so that it is time to ask."""
-
-    builder: str
-    task_id: bytes
-    verify_round: int
-    verifiers: tuple[str, ...]
-
-
 class Candidacy:
     def __init__(self, chain: Chain, builders: Builders) -> None:
         self._chain, self._builders = chain, builders
@@ -64,7 +52,6 @@ class Candidacy:
         self._departed_at: dict[str, float] = {}
         self._outbox: dict[Outgoing, int] = {}  # to the last height at which it is of use
         self._announcements: asyncio.Queue[Announcement] = asyncio.Queue(MAX_QUEUED)
-        self._selections: asyncio.Queue[Selection] = asyncio.Queue(MAX_QUEUED)
 
     @property
     def connected(self) -> bool:
@@ -93,11 +80,6 @@ class Candidacy:
         while True:
             yield await self._announcements.get()
 
-    async def selections(self) -> AsyncIterator[Selection]:
-        """Likewise. Nobody need read them."""
-        while True:
-            yield await self._selections.get()
-
     def raise_hand(self, handraise: Handraise, until: int) -> None:
         """To every Builder, up to the height `until`. Only the chain shows whether it was heard."""
         self._send(handraise, until)
@@ -121,18 +103,25 @@ class Candidacy:
             link.send(message)
 
     def _deliver(self, link: Link, message: OpenVerify | AssignmentNotice) -> None:
-        about = link.operator, message.task_id, message.verify_round
-        if isinstance(message, AssignmentNotice):
-            verifiers = tuple(verifier.operator_address for verifier in message.verifiers)
-            _put(self._selections, Selection(*about, verifiers))
+        about = message.task_id, message.verify_round
+        hands = [
+            one
+            for one in self._outbox
+            if isinstance(one, Handraise) and (one.task_id, one.verify_round) == about
+        ]
+        if isinstance(message, AssignmentNotice):  # who was drawn is read from the chain, at every block
+            for hand in hands:
+                link.withdraw(hand)
             return
+        for hand in hands:  # a Builder that was behind has acknowledged it and dropped it
+            link.send(hand)
+        if self._announcements.full():
+            self._announcements.get_nowait()  # the oldest is the least likely to be still open
         hashes = message.task_hash, message.infer_receipt_hash, message.output_hash
         profile = message.model_id, message.profile_version
-        _put(self._announcements, Announcement(*about, *profile, *hashes, message.worker_operator_address))
-        # A Builder that was behind has acknowledged and dropped a hand for a Task that it did not know.
-        for sent in self._outbox:
-            if isinstance(sent, Handraise) and sent.task_id == message.task_id:
-                link.send(sent)
+        self._announcements.put_nowait(
+            Announcement(link.operator, *about, *profile, *hashes, message.worker_operator_address)
+        )
 
     async def _follow_the_set(self) -> None:
         while True:
@@ -187,9 +176,3 @@ async def try_binding(builders: Builders, operator: str) -> None:
                 await cancel(running, bound)
 
     await builders.call(operator, bind)
-
-
-def _put(queue: asyncio.Queue[T], item: T) -> None:
-    if queue.full():
-        queue.get_nowait()  # the oldest is the least likely to be still open
-    queue.put_nowait(item)
