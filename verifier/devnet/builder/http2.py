@@ -44,7 +44,7 @@ async def serve_http2(
             yield lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)
         finally:
             await cancel(*relays)
-            server.stop()
+            server.stop()  # type: ignore[no-untyped-call]
             await asyncio.shield(serving)
 
 

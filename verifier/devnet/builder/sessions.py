@@ -36,7 +36,8 @@ class Session:
 
     def put(self, **fields: Any) -> None:
         """Any frame at all, so that a test can break the rules."""
-        self._queue.put_nowait(Frame(**{"stream_nonce": self.stream_nonce} | fields))
+        fields.setdefault("stream_nonce", self.stream_nonce)
+        self._queue.put_nowait(Frame(**fields))
 
     def send(self, **message: Any) -> int:
         self.sent += 1
