@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, note, show_table
+from verifier.cli.common import DEFAULT_PROFILE, Device, Json, ModelDir, ProfileName, emit, show_table
 from verifier.cli.devnet_up import Worker, fund, order, skip, up
 from verifier.cli.folders import require_empty
+from verifier.cli.soak import soak
 from verifier.devnet.kinds import PROMPTS, WorkerKind
 from verifier.errors import BadInput
 
@@ -139,28 +140,5 @@ def transcripts(
     emit(facts) if as_json else show_table(*facts.items(), header=False)
 
 
-for command in (up, fund, order, skip):
+for command in (up, fund, order, skip, soak):
     app.command()(command)
-
-
-@app.command()
-def soak(
-    tasks: Annotated[int, typer.Option(min=1)] = 100,
-    seed: int = 0,
-    faults: Annotated[
-        bool, typer.Option("--faults", help="Kill nodes, and break everything around them.")
-    ] = False,
-    folder: Annotated[Path | None, typer.Option("--dir", help="Keep the nodes' logs and state here.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Drive three real node processes through seeded Tasks. Exits 1 if one misses or contradicts itself."""
-    import asyncio
-    import tempfile
-    from dataclasses import asdict
-
-    from verifier.devnet.soak.run import run_soak
-
-    with tempfile.TemporaryDirectory(prefix="verifier-soak-") as temporary:
-        report = asyncio.run(run_soak(require_empty(folder or Path(temporary)), tasks, seed, faults, note))
-    emit(asdict(report)) if as_json else show_table(*asdict(report).items(), header=False)
-    raise typer.Exit(0 if report.is_clean else 1)

@@ -1,114 +1,129 @@
-"""A node process that the soak watches, kills and restarts, and a small disk to put one on."""
+"""A node's process, and what can be done to it from outside."""
 
 import asyncio
+import fcntl
 import os
-import shutil
+import resource
 import signal
 import subprocess
 import sys
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from verifier.devnet.nodes import NodeFolder
-from verifier.errors import EngineFault
+from verifier.devnet.soak.disk import SmallDisk
+from verifier.errors import VerifierError
 
-ANY_TIME = "at any time"
-
-
-@dataclass(frozen=True)
-class SmallDisk:
-    """A tmpfs in a mount namespace of its own, which needs no root and leaves nothing behind."""
-
-    holder: int
-    folder: Path
-
-    @property
-    def enter(self) -> list[str]:
-        return ["nsenter", f"--target={self.holder}", "--user", "--mount", "--preserve-credentials"]
-
-    @property
-    def _filler(self) -> Path:
-        return Path(f"/proc/{self.holder}/root{self.folder}/filler")
-
-    def fill(self) -> None:
-        with suppress(OSError), self._filler.open("ab", buffering=0) as file:
-            while True:
-                file.write(bytes(1 << 20))
-
-    def empty(self) -> None:
-        self._filler.unlink(missing_ok=True)
+# The command line is above this package, so the child imports it by name.
+_PROGRAM = """
+from verifier.devnet.soak.victim import arm_journal
+from verifier.cli.app import main
+arm_journal()
+{patch}
+main()
+"""
 
 
-@contextmanager
-def small_disk(folder: Path, size: int) -> Iterator[SmallDisk | None]:
-    """None where the system allows no user namespaces."""
-    if not (shutil.which("unshare") and shutil.which("nsenter")):
-        yield None
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    script = f'mount -t tmpfs -o size={size} none "$0" && echo mounted && exec cat'
-    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, str(folder)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as holder:
-        assert holder.stdout
-        yield SmallDisk(holder.pid, folder) if holder.stdout.readline() else None
+class SoakFailure(VerifierError):
+    """The run cannot go on."""
+
+    exit_code = 1
 
 
 class NodeProcess:
-    def __init__(self, folder: NodeFolder, kills: Counter[str], disk: SmallDisk | None = None) -> None:
-        self.folder, self.disk = folder, disk
-        self.armed: str | None = None
-        self.log = folder.config.with_name("log")
-        self._kills = kills
-        self._process: asyncio.subprocess.Process | None = None
+    """`patch` is Python to run in the node first, for a test that the soak notices a broken node."""
 
-    async def keep_running(self) -> None:
-        """As systemd would. Only our own kills may end it."""
-        command = [
+    def __init__(self, folder: NodeFolder, disk: SmallDisk | None = None, patch: str = "") -> None:
+        self.folder, self.disk, self.address = folder, disk, folder.address
+        self.name = folder.config.parent.name
+        self.log = folder.config.with_name("log")
+        self.state_dir = disk.from_outside if disk else folder.config.with_name("state")
+        self.obstacles = {"starting"}  # as /ready last gave them
+        self.may_end = False  # any other end stops the soak
+        self._program = _PROGRAM.format(patch=patch)
+        self._process: asyncio.subprocess.Process | None = None
+        self._log_source = self._log_sink = -1
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Its output goes through a pipe of one page, so that the log blocks soon after we stop reading."""
+        self._log_source, self._log_sink = os.pipe()
+        fcntl.fcntl(self._log_sink, fcntl.F_SETPIPE_SZ, resource.getpagesize())
+        self._read_log()
+        try:
+            await self.start()
+            yield
+        finally:
+            self.send(signal.SIGKILL)
+            await self.ended()
+            asyncio.get_running_loop().remove_reader(self._log_source)
+            os.close(self._log_source)
+            os.close(self._log_sink)
+
+    async def start(self) -> None:
+        self.obstacles = {"starting"}
+        self._process = await asyncio.create_subprocess_exec(
             *(self.disk.enter if self.disk else ()),
-            sys.executable,
-            "-P",
-            "-m",
-            "verifier.devnet.soak.victim",
-        ]
-        while True:
-            with self.log.open("ab") as log:
-                process = self._process = await asyncio.create_subprocess_exec(
-                    *command,
-                    self.folder.config,
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env=os.environ | {"OMP_NUM_THREADS": "1"},
-                )
-            try:
-                code = await process.wait()
-            except asyncio.CancelledError:
-                process.kill()
-                await process.wait()
-                raise
-            if not self.armed or code != -signal.SIGKILL:
-                raise EngineFault(f"a node ended by itself with code {code}: {self.log.read_text()[-500:]}")
-            self._kills[self.armed] += 1
-            self.armed = None
+            *(sys.executable, "-P", "-c", self._program),
+            *("run", "--config", self.folder.config, "--device", "cpu", "--json"),
+            stdin=subprocess.PIPE,
+            stdout=self._log_sink,
+            stderr=self._log_sink,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.returncode if self._process else None
+
+    async def ended(self) -> int | None:
+        return await self._process.wait() if self._process else None
+
+    def failure(self, what: str) -> SoakFailure:
+        return SoakFailure(
+            f"{self.name} {what}. Its log ends:\n{self.log.read_text(errors='replace')[-1500:]}"
+        )
+
+    def send(self, number: signal.Signals) -> None:
+        if self._process and self.exit_code is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
 
     def arm(self, point: str) -> None:
         assert self._process and self._process.stdin
-        self.armed = point
-        self._process.kill() if point == ANY_TIME else self._process.stdin.write(f"{point}\n".encode())
+        self._process.stdin.write(f"{point}\n".encode())
 
-    def kill_engine(self) -> bool:
+    def engines(self) -> list[int]:
+        """The process ids of its children."""
         assert self._process
         with suppress(OSError):
-            for listing in Path(f"/proc/{self._process.pid}/task").glob("*/children"):
-                for child in listing.read_text().split():
-                    os.kill(int(child), signal.SIGKILL)
-                    return True
-        return False
+            listings = Path(f"/proc/{self._process.pid}/task").glob("*/children")
+            return [int(child) for listing in listings for child in listing.read_text().split()]
+        return []
+
+    def send_engine(self, number: signal.Signals) -> None:
+        for child in self.engines():
+            with suppress(ProcessLookupError):
+                os.kill(child, number)
+
+    @contextmanager
+    def log_blocked(self) -> Iterator[None]:
+        asyncio.get_running_loop().remove_reader(self._log_source)
+        try:
+            yield
+        finally:
+            self._read_log()
+
+    @contextmanager
+    def writes_failing(self) -> Iterator[None]:
+        """The kernel refuses every write to a file, as it does once a disk has gone read-only."""
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        self._limit_files((0, usual[1]))
+        try:
+            yield
+        finally:
+            self._limit_files(usual)
 
     def resident_megabytes(self) -> float | None:
         assert self._process
@@ -116,3 +131,17 @@ class NodeProcess:
             pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
             return round(pages * os.sysconf("SC_PAGE_SIZE") / 1e6, 1)
         return None
+
+    def _limit_files(self, limits: tuple[int, int]) -> None:
+        assert self._process
+        for pid in (self._process.pid, *self.engines()) if self.exit_code is None else ():
+            with suppress(ProcessLookupError):
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+
+    def _read_log(self) -> None:
+        def copy() -> None:
+            with self.log.open("ab") as log:
+                log.write(os.read(self._log_source, 1 << 16))
+
+        self.log.touch()
+        asyncio.get_running_loop().add_reader(self._log_source, copy)

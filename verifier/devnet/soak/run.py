@@ -1,175 +1,236 @@
-"""The soak: Tasks flow while nodes are killed and faults come and go, and the chain's ledger is the judge."""
+"""The soak: Tasks flow while nodes are killed and faults come and go, and every duty is judged."""
 
 import asyncio
+import secrets
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
 
 import httpx
-import numpy as np
 
 from verifier.devnet.chain.params import Params
-from verifier.devnet.chain.state import Conduct
-from verifier.devnet.commit import Worker
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import write_node
-from verifier.devnet.soak.chaos import Chaos, in_shuffled_rounds
-from verifier.devnet.soak.process import ANY_TIME, NodeProcess, small_disk
-from verifier.devnet.soak.tasks import Sort, make_task
+from verifier.devnet.soak.chaos import Chaos
+from verifier.devnet.soak.disk import small_disk
+from verifier.devnet.soak.judge import Mark
+from verifier.devnet.soak.mishaps import PATIENCE_SECONDS, Mishaps, holds_within
+from verifier.devnet.soak.orders import Orders
+from verifier.devnet.soak.process import NodeProcess
+from verifier.devnet.soak.retention import Retention
 from verifier.devnet.tiny import write_tiny_model
-from verifier.network.hedge import together
-from verifier.node.journal.record import Step
+from verifier.network.hedge import cancel, together
 from verifier.node.waiting import Background
 from verifier.task.pipeline import Verifier
 
-# The windows must hold a restart or two on a small, busy machine: 45 s to commit and 30 s to reveal.
-PARAMS = Params(
-    block_seconds=0.25,
-    commit_window_blocks=180,
-    reveal_window_blocks=120,
-    open_verify_builder_proposal_window_blocks=5,
+# 60 s to commit and 30 s to reveal, which holds a restart with a slow load on a small, busy machine.
+LONG_WINDOWS = Params(
+    block_seconds=0.5,
+    commit_window_blocks=120,
+    reveal_window_blocks=60,
+    open_verify_builder_proposal_window_blocks=7,
     self_rescue_margin_blocks=1,
-    verify_open_deadline_blocks=10,
+    verify_open_deadline_blocks=16,
+    verifier_candidate_window_min=5,
     challenge_open_window_blocks=20,
     max_evidence_retention_blocks=300,
+    objective_forgery_slash_bps=10,  # so that the bond holds every unsettled duty
     tombstone_jail_count_threshold=10**6,  # so that the run goes on, and counts every fault
 )
-IN_FLIGHT, TASKS_PER_KILL, TASKS_PER_FAULT = 5, 4, 4
-_SORTS = [Sort.HONEST] * 30 + [Sort.HOSTILE_VALUES] * 5 + list(Sort)
-_SETTINGS = "[duties]\nmax_at_risk = 1000\nmin_free_disk_bytes = 1_000_000\n"
+DEFAULT_WINDOWS = replace(LONG_WINDOWS, block_seconds=1.25, commit_window_blocks=20, reveal_window_blocks=10)
+BLOCKS_PER_TASK = 2
+_RECEIPT_SECONDS = 60  # for the last receipts, at the end
+_SETTINGS = "[duties]\nmax_at_risk = 1000\nmax_at_risk_at_first = 1000\nmin_free_disk_bytes = 1_000_000\n"
 
 
-@dataclass
+@dataclass(frozen=True)
+class Plan:
+    tasks: int
+    seed: int = 0
+    faults: bool = False
+    params: Params = LONG_WINDOWS
+    nodes: int = 3
+    patch: str = ""  # Python to run in each node first
+
+
+@dataclass(frozen=True)
 class Report:
-    tasks: int = 0
-    revealed: int = 0  # Tasks on which all three nodes revealed
-    reported: int = 0  # Tasks on which they reported bad data instead
-    missed: int = 0  # duties that the chain would jail for
-    conflicting: int = 0  # duties for which two different commits or reveals were seen, on any route
-    early_salts: int = 0
-    kills: int = 0
-    seconds: int = 0
-    memory_megabytes: list[float] = field(default_factory=list)  # of the node that is never killed, by tenths
-    kill_points: dict[str, int] = field(default_factory=dict)
-    faults: dict[str, int] = field(default_factory=dict)
-    task_sorts: dict[str, int] = field(default_factory=dict)
+    tasks: int
+    duties: int  # of the real nodes
+    revealed: int  # Tasks on which every selected node revealed
+    reported: int  # Tasks on which a node's report of bad data was confirmed
+    missed: int  # duties that the chain jails for, and that true conduct could have saved
+    wrong: int  # duties whose conduct or verdict was not the one that the Task called for
+    conflicting: int  # duties for which two different commits or reveals were seen, on any route
+    early_salts: int
+    evidence_lost: int  # reveals whose evidence was not on disk to the end of its retention
+    unsavable: int  # duties that the peers doomed
+    audited: int  # reveals whose leaves were opened and searched for a contradiction
+    reordered: int  # Tasks that drew nobody, and are not among `tasks`
+    kills: int
+    seconds: int
+    memory_megabytes: list[float]  # of the node that is never killed, by tenths
+    kill_points: dict[str, int]
+    faults: dict[str, int]
+    task_sorts: dict[str, int]
+    peer_actions: dict[str, int]
+    troubles: list[str]
 
     @property
     def is_clean(self) -> bool:
-        return not (self.missed or self.conflicting or self.early_salts)
+        return not (self.missed or self.wrong or self.conflicting or self.early_salts or self.evidence_lost)
 
 
 class _Soak:
     def __init__(
-        self, net: Devnet, verifier: Verifier, nodes: list[NodeProcess], seed: int, faults: bool
+        self,
+        plan: Plan,
+        net: Devnet,
+        verifier: Verifier,
+        nodes: Sequence[NodeProcess],
+        diary: Path,
+        announce: Callable[[str], None],
     ) -> None:
-        self.report, self.sorts = Report(), Counter[str]()
-        self._net, self._verifier, self._nodes, self._faults = net, verifier, nodes, faults
-        self._random, self._seed = Random(seed), seed % 2**64
-        self._workers = [Worker() for _ in range(4)]
-        steps = [step for step in Step if net.bus or step != Step.RAISED]
-        points = [ANY_TIME, *(f"{moment} {step}" for step in steps for moment in ("before", "after"))]
-        self._points = in_shuffled_rounds(points, Random(seed))
-        self._sorts = in_shuffled_rounds(_SORTS if faults else [Sort.HONEST], Random(seed))
-        self._room = asyncio.Semaphore(IN_FLIGHT)
-        self._armed = 0
+        self._plan, self._net, self._nodes, self._diary, self._announce = plan, net, nodes, diary, announce
+        self._orders = Orders(net, verifier, nodes, plan.seed, plan.faults, self._raise_alarm)
+        self._chaos = Chaos(net, Random(plan.seed))
+        self._mishaps = Mishaps(net, Random(plan.seed), self._note)
+        state_dirs = {node.address: node.state_dir for node in nodes}
+        self._retention = Retention(net.chain, state_dirs)
+        net.accuser.state_dirs.update(state_dirs)
+        self._memory: list[float] = []
+        self._calm = asyncio.Event()
 
-    def _is_armed_for(self, step: Step) -> bool:
-        return any(node.armed and node.armed.endswith(step) for node in self._nodes)
+    async def run(self) -> None:
+        """Whichever part fails first ends the others."""
+        async with Background() as background:
+            running = [background.start(work) for work in (self._drive(), *map(self._watch, self._nodes))]
+            for finished in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
+                finished.result()
 
-    async def arm_kills(self, client: httpx.AsyncClient, number: int) -> None:
-        """The last node is never killed, so that its memory can be watched."""
-        for node in self._nodes[:-1]:
-            is_due = self._armed <= number / TASKS_PER_KILL and not node.armed
-            if is_due and not {"starting", "model"} & await node.folder.obstacles(client):
-                node.arm(next(self._points))
-                self._armed += 1
+    async def _drive(self) -> None:
+        for node in self._nodes:
+            if not await holds_within(PATIENCE_SECONDS, lambda: not node.obstacles):  # noqa: B023
+                raise node.failure(f"never became ready ({', '.join(node.obstacles)})")
+        await together(self._play(), *([self._make_trouble()] if self._plan.faults else []))
+        await holds_within(_RECEIPT_SECONDS, lambda: self._retention.is_whole)
+        await self._net.blocks()  # for the accuser
+        self._retention.close()
 
-    async def launch(self, number: int, background: Background) -> asyncio.Task[None]:
-        await self._room.acquire()
-        # A kill that waits for a rare step is given a Task that leads there.
-        rare = self._is_armed_for(Step.REPORTED) and number % 2
-        sort = Sort.OUTSIDE_VOCABULARY if rare else next(self._sorts)
-        by_hand = self._is_armed_for(Step.RAISED) or self._random.random() < 0.5
-        return background.start(self._play(number, sort, bool(self._net.bus) and by_hand))
+    async def _play(self) -> None:
+        tasks, orders = self._plan.tasks, self._orders
+        async with Background() as background:
+            playing: set[asyncio.Task[None]] = set()
+            for number in range(1, tasks + 1):
+                playing.add(background.start(orders.play(number, await orders.next_sort())))
+                await self._net.blocks(BLOCKS_PER_TASK)
+                for finished in [task for task in playing if task.done()]:
+                    playing.remove(finished)
+                    finished.result()
+                if number % max(1, tasks // 10) == 0:
+                    self._memory += filter(None, [self._nodes[-1].resident_megabytes()])
+                    kills = self._mishaps.kill_points.total()
+                    self._announce(f"{number} Tasks, {kills} kills, {len(orders.troubles)} troubles")
+            self._calm.set()
+            await asyncio.gather(*playing)
 
-    async def _play(self, number: int, sort: Sort, by_hand: bool) -> None:
-        net, addresses = self._net, [node.folder.address for node in self._nodes]
-        if sort.ends_at_the_deadline:
-            self._room.release()
-        # If too few hands go up, as while a node restarts, the Task is ordered again and assigned directly.
-        for attempt, verifiers in enumerate([None, addresses] if by_hand else [addresses]):
-            random = np.random.default_rng([self._seed, number, attempt])
-            task = await asyncio.to_thread(make_task, self._verifier, self._workers[number % 4], sort, random)
-            task_id = net.submit(task, verifiers, withheld=["output"] if sort == Sort.UNSERVED else [])
-            if (closed := await net.closed(task_id)).selected:
-                break
-        conducts = {closed.conduct(address) for address in addresses}
-        self.report.tasks += 1
-        self.report.revealed += conducts == {Conduct.REVEALED}
-        self.report.reported += Conduct.EXCUSED in conducts
-        self.sorts[sort] += 1
-        if not sort.ends_at_the_deadline:
-            self._room.release()
+    async def _make_trouble(self) -> None:
+        """The last node is never restarted, so that its memory can be watched."""
+        chaos = asyncio.create_task(self._chaos.run(self._note))
+        try:
+            await together(
+                *(
+                    self._mishaps.befall(node, self._calm, may_restart=node is not self._nodes[-1])
+                    for node in self._nodes
+                )
+            )
+            if chaos.done():
+                chaos.result()
+        finally:
+            await cancel(chaos)
+
+    async def _watch(self, node: NodeProcess) -> None:
+        async with httpx.AsyncClient(trust_env=False, timeout=3) as client:
+            while True:
+                node.obstacles = await node.folder.obstacles(client)
+                if node.exit_code is not None and not node.may_end:
+                    raise node.failure(f"ended by itself with code {node.exit_code}")
+                if node is self._nodes[-1]:
+                    self._retention.look()
+                await asyncio.sleep(0.5)
+
+    def _note(self, text: str) -> None:
+        with self._diary.open("a") as diary:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            print(f"{now} block {self._net.height}: {text}", file=diary)
+
+    def _raise_alarm(self, text: str) -> None:
+        self._note(text)
+        self._announce(text)
+
+    def report(self, seconds: int) -> Report:
+        orders, mishaps, ledger = self._orders, self._mishaps, self._net.ledger
+        totals = [ledger.totals[node.address] for node in self._nodes]
+        flagged = [
+            f"Task {entry.task_id.hex()} of {entry.operator}: {', '.join(findings)}"
+            for entry in ledger.troubles
+            if (
+                findings := [
+                    *entry.conflicts,
+                    *entry.contradictions,
+                    *map("salt by {}".format, entry.early_salts),
+                ]
+            )
+        ]
+        return Report(
+            tasks=orders.sorts.total(),
+            duties=orders.marks.total(),
+            revealed=orders.revealed,
+            reported=orders.reported,
+            missed=orders.marks[Mark.MISSED],
+            wrong=orders.marks[Mark.WRONG] + sum(one.contradicted for one in totals),
+            conflicting=sum(one.conflicting for one in totals),
+            early_salts=sum(one.early_salts for one in totals),
+            evidence_lost=len(self._retention.lost),
+            unsavable=orders.marks[Mark.UNSAVABLE],
+            audited=sum(one.audited for one in totals),
+            reordered=orders.reordered,
+            kills=mishaps.kill_points.total(),
+            seconds=seconds,
+            memory_megabytes=self._memory,
+            kill_points=dict(mishaps.kill_points),
+            faults=dict(self._chaos.counts + mishaps.counts),
+            task_sorts=dict(orders.sorts),
+            peer_actions=dict(orders.peer_actions),
+            troubles=[*orders.troubles, *flagged, *self._retention.lost],
+        )
 
 
-async def run_soak(
-    folder: Path, tasks: int, seed: int, faults: bool, announce: Callable[[str], None]
-) -> Report:
-    started, folder, kills = time.monotonic(), folder.absolute(), Counter[str]()
+async def run_soak(folder: Path, plan: Plan, announce: Callable[[str], None]) -> Report:
+    """Raises SoakFailure if a node ends by itself, or stays unfit for duty."""
+    started, folder = time.monotonic(), folder.absolute()
     async with AsyncExitStack() as stack:
         verifier = stack.enter_context(Verifier(write_tiny_model(folder / "model"), device="cpu"))
-        await asyncio.to_thread(lambda: verifier.scorer.info)
         disk = stack.enter_context(
-            small_disk(folder / "node-0/state", 256 << 20) if faults else nullcontext()
+            small_disk(folder / "node-0/state", 256 << 20) if plan.faults else nullcontext()
         )
-        if faults and not disk:
+        if plan.faults and not disk:
             announce("This system allows no private mount, so the full disk is left out.")
-        net = await stack.enter_async_context(Devnet(folder / "network", PARAMS))
-        client = await stack.enter_async_context(httpx.AsyncClient(trust_env=False))
+        net = await stack.enter_async_context(Devnet(folder / "network", plan.params))
         net.add_profile(verifier.model)
-        folders = [
-            write_node(net, folder / f"node-{index}", [verifier.model], _SETTINGS) for index in range(3)
-        ]
-        nodes = [NodeProcess(made, kills, None if index else disk) for index, made in enumerate(folders)]
-        soak, chaos = _Soak(net, verifier, nodes, seed, faults), Chaos(net, nodes, disk, Random(seed))
-        report = soak.report
-
-        async def drive() -> None:
-            while any(await together(*(made.obstacles(client) for made in folders))):
-                await net.blocks()
-            async with Background() as background:
-                playing = []
-                for number in range(tasks):
-                    if faults:
-                        await soak.arm_kills(client, number)
-                    playing.append(await soak.launch(number, background))
-                    if faults and number % TASKS_PER_FAULT == 1:
-                        await net.blocks(4)  # so that the last fault has met the Tasks in flight
-                        await chaos.strike()
-                    if (number + 1) % max(1, tasks // 10) == 0:
-                        report.memory_megabytes += filter(None, [nodes[-1].resident_megabytes()])
-                        announce(
-                            f"{number + 1} Tasks, {kills.total()} kills, {len(net.ledger.troubles)} troubles"
-                        )
-                await asyncio.gather(*playing)
-
-        background = await stack.enter_async_context(Background())
-        running = [background.start(work) for work in (drive(), *(node.keep_running() for node in nodes))]
-        for finished in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
-            finished.result()
-        for trouble in net.ledger.troubles:
-            announce(
-                f"trouble: {trouble.task_id.hex()} {trouble.operator} {trouble.conduct} {trouble.conflicts}"
-            )
-        for totals in net.ledger.totals.values():
-            report.missed += totals.faults
-            report.conflicting += totals.conflicting
-            report.early_salts += totals.early_salts
-    report.kills, report.seconds = kills.total(), round(time.monotonic() - started)
-    report.kill_points, report.faults, report.task_sorts = dict(kills), dict(chaos.counts), dict(soak.sorts)
-    return report
+        urls, nodes = net.chain_urls, []
+        if plan.faults:
+            net.endpoints[0].password = secrets.token_hex(8)
+            urls[0] = net.endpoints[0].url_with_password
+        for index in range(plan.nodes):
+            made = write_node(net, folder / f"node-{index}", [verifier.model], _SETTINGS, urls)
+            nodes.append(NodeProcess(made, None if index else disk, plan.patch))
+            await stack.enter_async_context(nodes[-1].running())
+        await asyncio.to_thread(lambda: verifier.scorer.info)
+        soak = _Soak(plan, net, verifier, nodes, folder / "faults.log", announce)
+        await soak.run()
+        return soak.report(round(time.monotonic() - started))

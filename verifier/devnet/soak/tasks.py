@@ -6,36 +6,60 @@ from enum import StrEnum
 import numpy as np
 
 from verifier.devnet.commit import Generation, Worker, commit_task
+from verifier.devnet.faults import Part
 from verifier.protocol.generation import FinishReason
+from verifier.protocol.judgment import Verdict
+from verifier.protocol.values import SCALE
 from verifier.task.data import TaskData
 from verifier.task.pipeline import Verifier
-from verifier.task.scoring import own_values, scoring_request
 
 _EXTREMES = -(2**63), 2**63 - 1, 0, -800_000_000, 800_000_000
 
 
 class Sort(StrEnum):
     HONEST = "honest"
-    HOSTILE_VALUES = "hostile values"  # legal, and made to break the comparison
     NO_PROMPT = "empty prompt"
-    MALFORMED_VALUES = "malformed values"
+    OTHER_VALUES = "values of another model"
+    HOSTILE_VALUES = "hostile values"  # legal, and made to break the comparison
     NOT_THE_DECODE = "output not the decode"
+    MALFORMED_VALUES = "malformed values"
+    NO_VALUES = "values not served"
     OUTSIDE_VOCABULARY = "id outside the vocabulary"
     UNSERVED = "output not served"
 
     @property
-    def ends_at_the_deadline(self) -> bool:
-        """Whether it should be reported, so that its round stays open for the whole commit window."""
-        return self not in (Sort.HONEST, Sort.HOSTILE_VALUES, Sort.NO_PROMPT)
+    def is_sound(self) -> bool:
+        """Whether the data passes every check, whatever a comparison then finds."""
+        return self in (Sort.HONEST, Sort.NO_PROMPT, Sort.OTHER_VALUES, Sort.HOSTILE_VALUES)
+
+    @property
+    def lacks_values(self) -> bool:
+        return self in (Sort.MALFORMED_VALUES, Sort.NO_VALUES)
+
+    @property
+    def can_be_compared(self) -> bool:
+        return self.is_sound or self == Sort.NOT_THE_DECODE
+
+    @property
+    def verdict(self) -> Verdict:
+        """Of a true reveal. It follows from how the Task was made, and not from any comparison."""
+        is_faithful = self in (Sort.HONEST, Sort.NO_PROMPT, Sort.NOT_THE_DECODE)
+        return Verdict.PASS if is_faithful else Verdict.REJECT
+
+    @property
+    def withheld(self) -> list[Part]:
+        return ["output"] if self == Sort.UNSERVED else ["values"] if self == Sort.NO_VALUES else []
 
 
 def make_task(verifier: Verifier, worker: Worker, sort: Sort, random: np.random.Generator) -> TaskData:
-    profile = verifier.model.profile
-    prompt, generated = (random.integers(0, 256, random.integers(8, 200), np.uint32) for _ in range(2))
+    prompt, generated = (random.integers(0, 256, random.integers(20, 120), np.uint32) for _ in range(2))
     prompt = prompt[:0] if sort == Sort.NO_PROMPT else prompt
-    request = scoring_request(prompt, generated, profile.required_top_k)
-    assert request
-    values = own_values(generated, verifier.scorer.submit(request).result(), profile.required_top_k)
+    prefill = verifier.prefill(prompt, generated)
+    assert prefill.request
+    values = prefill.values(verifier.scorer.submit(prefill.request).result())
+    if sort == Sort.OTHER_VALUES:
+        values.logprob_fp[:] -= 5 * SCALE
+        values.top_logprob_fp[:] -= 5 * SCALE
     if sort == Sort.HOSTILE_VALUES:
         values.logprob_fp[:] = random.choice(_EXTREMES, len(values))
         values.top_logprob_fp[:] = random.choice(_EXTREMES, (len(values), 1))
@@ -53,4 +77,5 @@ def make_task(verifier: Verifier, worker: Worker, sort: Sort, random: np.random.
     if sort == Sort.NOT_THE_DECODE:
         generation = replace(generation, output=b"an advertisement")
     malformed = random.bytes(500) if sort == Sort.MALFORMED_VALUES else None
+    profile = verifier.model.profile
     return commit_task(generation, profile, worker, session_id=random.bytes(32), values_artifact=malformed)

@@ -1,4 +1,4 @@
-"""The daemon, in a process that kills itself at a chosen step. The node's own code has no such hook.
+"""`verifier run`, in a process that kills itself at a chosen step. The node's own code has no such hook.
 
 A line on stdin, such as "after scored", arms it.
 """
@@ -7,54 +7,35 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from verifier.network.keystore import load_key, stored_password
-from verifier.node import logs
-from verifier.node.journal.record import DutyRecord
+from verifier.node.journal.record import DutyRecord, Passage
 from verifier.node.journal.store import Journal
-from verifier.node.process import run_node, with_signals
-from verifier.node.settings import load_settings
 
 _armed: set[str] = set()
 
 
 def _listen() -> None:
-    for line in open(sys.stdin.fileno(), closefd=False):  # noqa: SIM115
-        _armed.add(line.strip())
+    while line := os.read(sys.stdin.fileno(), 100):
+        _armed.add(line.decode().strip())
     os.kill(os.getpid(), signal.SIGKILL)  # the soak is gone
 
 
-def _passing(moment: str, step: object) -> None:
-    if f"{moment} {step}" in _armed:
+def _passing(moment: str, passages: Sequence[Passage]) -> None:
+    if any(f"{moment} {passage.step}" in _armed for passage in passages):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _arm_journal() -> None:
-    add, update = Journal.add, Journal.update
+def arm_journal() -> None:
+    write = Journal.write
 
-    def deadly_add(journal: Journal, duty: DutyRecord, height: int) -> None:
-        _passing("before", duty.step)
-        add(journal, duty, height)
-        _passing("after", duty.step)
-
-    def deadly_update(
-        journal: Journal, duty: DutyRecord, changes: Mapping[str, Any], *args: Any, **rest: Any
+    def deadly_write(
+        journal: Journal, duty: DutyRecord, passages: Sequence[Passage] = (), *rest: Any, **named: Any
     ) -> None:
-        _passing("before", changes.get("step"))
-        update(journal, duty, changes, *args, **rest)
-        _passing("after", changes.get("step"))
+        _passing("before", passages)
+        write(journal, duty, passages, *rest, **named)
+        _passing("after", passages)
 
-    for name, method in (("add", deadly_add), ("update", deadly_update)):
-        setattr(Journal, name, method)
-
-
-if __name__ == "__main__":
-    _arm_journal()
+    Journal.write = deadly_write  # type: ignore[method-assign, assignment]
     threading.Thread(target=_listen, daemon=True).start()
-    logs.configure(as_json=True)
-    settings = load_settings(Path(sys.argv[1]), engine={"device": "cpu"})
-    key = load_key(settings.key.keystore, stored_password(settings.key.password_file) or "")
-    with_signals(lambda stop: run_node(settings, key, stop))
