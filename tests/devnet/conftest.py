@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 from support.devnet import bundled_model, clients_of, modelless_task
@@ -17,6 +18,12 @@ async def net(tmp_path):
     async with Devnet(tmp_path, params) as net:
         net.add_profile(bundled_model())
         yield net
+
+
+@pytest.fixture
+async def http(net):
+    async with httpx.AsyncClient(base_url=net.chain_urls[0], timeout=30, trust_env=False) as client:
+        yield client
 
 
 @pytest.fixture

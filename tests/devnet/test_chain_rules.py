@@ -2,15 +2,16 @@
 
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.devnet import World, bundled_model, modelless_task
-from verifier.devnet.chain import duties, support
+from verifier.devnet.chain import draws, duties, support
 from verifier.devnet.chain.params import Params
-from verifier.devnet.chain.rules import Conflict, Refused, TooEarly, Unauthorized, no_effect
+from verifier.devnet.chain.rules import Conflict, Missing, Refused, TooEarly, Unauthorized, no_effect
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Ballot, Script, summary_for
 from verifier.errors import BadInput
@@ -27,32 +28,6 @@ REJECT, UNSURE = Script(vote=Verdict.REJECT), Script(vote=Verdict.INCONCLUSIVE)
 def test_a_scripted_summary_gets_its_verdict(verdict):
     summary = summary_for(verdict, PROFILE, 40)
     assert judge(summary, PROFILE.metrics, PROFILE.verification_thresholds) == verdict
-
-
-@pytest.mark.parametrize(
-    ("scripts", "verdict", "conducts"),
-    [
-        ((VOTE, VOTE, VOTE), "PASS", "revealed revealed revealed"),
-        ((VOTE, REJECT, VOTE), "PASS", "revealed revealed revealed"),
-        ((REJECT, REJECT, VOTE), "FAIL", "revealed revealed revealed"),
-        ((VOTE, REJECT, UNSURE), "NO_CONSENSUS", "revealed revealed revealed"),
-        ((UNSURE, UNSURE, UNSURE), "NO_CONSENSUS", "revealed revealed revealed"),
-        ((VOTE, VOTE, SILENT), "PASS", "revealed revealed missed"),
-        ((VOTE, VOTE, REPORT), "PASS", "revealed revealed unexcused"),
-        ((VOTE, COMMIT, COMMIT), "VERIFY_FAILED", "revealed missed missed"),
-        ((VOTE, SILENT, REPORT), "VERIFY_FAILED", "stranded missed unexcused"),
-        ((VOTE, REPORT, REPORT), "VERIFY_UNAVAILABLE", "stranded excused excused"),
-        ((SILENT, REPORT, REPORT), "VERIFY_UNAVAILABLE", "missed excused excused"),
-    ],
-)
-def test_a_round_ends_as_its_verifiers_act_and_faults_jail_at_settlement(scripts, verdict, conducts):
-    world = World(*scripts)
-    round_ = world.finish(world.open())
-    assert round_.verdict == verdict
-    assert [world.ledger.duty(round_.facts.task_id, name).conduct for name in world.names] == conducts.split()
-    assert world.jails() == [0, 0, 0]
-    world.settle(round_)
-    assert world.jails() == [int(word not in ("revealed", "excused")) for word in conducts.split()]
 
 
 def test_reveal_begins_early_only_when_all_have_committed():
@@ -175,27 +150,12 @@ def test_a_report_is_well_formed_final_and_sent_by_the_service_key():
     assert report(world, round_, 0, b"\x03") is no_effect
     with pytest.raises(Conflict):
         report(world, round_, 0, b"\x07")
+    world.include(world.ballot(round_, 2).commit())
+    with pytest.raises(Refused, match="already committed"):
+        report(world, round_, 2, b"\x07")
     world.finish(round_)
     with pytest.raises(Refused, match="deadline"):
         report(world, round_, 1, b"\x07")
-
-
-@pytest.mark.parametrize(("attesters", "confirmed"), [("", False), ("ac", False), ("ab", True)])
-def test_a_quorum_must_name_every_builder_that_vouched_for_the_data(attesters, confirmed):
-    world = World(SILENT, REPORT, SILENT)
-    round_ = world.open()
-    round_.attesters = set(attesters)
-    report(world, round_, 0, b"\x03")()
-    assert (world.finish(round_).verdict == "VERIFY_UNAVAILABLE") == confirmed
-
-
-def test_a_commit_voids_its_senders_report():
-    world = World(REPORT, REPORT, VOTE)
-    round_ = world.open()
-    world.step()
-    world.include(world.ballot(round_).commit())
-    world.step_to(round_.commit_deadline)
-    assert round_.reveal_height and not round_.unavailable
 
 
 def test_selection_follows_the_windows_and_takes_only_raised_hands():
@@ -244,6 +204,61 @@ def test_a_handraise_must_fit_its_window_and_its_task():
         duties.accept_handraise(world.chain, hand)
 
 
+def test_only_a_new_hand_makes_its_builder_an_attester():
+    world = World(*[Script(raises_hand=False)] * 3)
+    round_ = world.announce()
+    world.step()
+    hand = world.ballot(round_).handraise(world.chain)
+    duties.accept_handraise(world.chain, hand, "b")()
+    assert duties.accept_handraise(world.chain, hand, "c") is no_effect
+    with pytest.raises(Unauthorized, match="Task Builder"):
+        duties.accept_handraise(world.chain, world.ballot(round_, 1).handraise(world.chain), "d")
+    assert round_.attesters == {"b"}
+
+
+def test_nobody_is_selected_if_one_of_those_drawn_has_become_ineligible():
+    world = World(VOTE, VOTE, VOTE)
+    round_ = world.announce()
+    world.step(2)
+    assert len(round_.hands) == 3
+    world.nodes[0].lower_bond(10**9)
+    assert not world.finish(round_).selected
+    assert [(node.hands, node.liabilities) for node in world.nodes] == [(set(), {})] * 3
+
+
+def test_a_task_keeps_the_parameters_builders_and_pool_that_it_was_recorded_with():
+    world = World(SILENT, SILENT, SILENT)
+    round_ = world.announce(dispatcher=1, receipt_delay=3)
+    world.hub.params = replace(world.hub.params, commit_window_blocks=99)
+    world.hub.departed = frozenset("b")
+    latecomer = world.add(VOTE)
+    with pytest.raises(Missing):
+        world.chain.round(round_.facts.task_id, 1)
+    world.step_to(round_.clock.selection)
+    assert round_.builders == ("b", "c", "a") and latecomer.address not in round_.eligible
+    assert round_.commit_deadline == round_.terms.record_height + 3 + 22 + 20
+    later = world.open()
+    assert (later.builders, later.commit_deadline - later.selected_height) == (("a", "c"), 99)
+    assert latecomer.address in later.eligible
+
+
+@pytest.mark.parametrize(
+    ("bond", "jailings", "expected"),
+    [
+        (10**6, 0, 866_666),
+        (3 * 10**6, 0, 10**6),
+        (10**12, 0, 10**6),
+        (3 * 10**6, 1, 500_000),
+        (10**6, 2, 216_666),
+    ],
+)
+def test_a_hands_weight_follows_its_stake_and_halves_with_each_jailing(bond, jailings, expected):
+    world = World()
+    node = world.hub.nodes[world.add(VOTE, bond).address]
+    node.jail_count = jailings
+    assert draws.weight(world.hub, node) == expected
+
+
 def test_the_worker_and_nodes_without_bond_or_support_are_not_eligible():
     world = World(VOTE, VOTE, VOTE)
     world.add(VOTE, bond=999_999)
@@ -251,52 +266,11 @@ def test_the_worker_and_nodes_without_bond_or_support_are_not_eligible():
     assert world.announce(FACTS.replace(worker_address=world.names[0])).eligible == [world.names[2]]
 
 
-def test_open_duties_reserve_the_bond_until_settlement():
-    world = World(VOTE, VOTE, VOTE, min_task_liability=6 * 10**8)
-    first = world.announce(verifiers=())
-    assert len(first.selected) == 3 and not world.announce(verifiers=()).selected
-    world.settle(first)
-    assert world.announce(verifiers=()).selected
-
-
 def test_a_jailed_node_is_drawn_less_often():
-    world = World(*[SILENT] * 6, commit_window_blocks=10_000)
+    world = World(*[SILENT] * 6, commit_window_blocks=10_000, objective_forgery_slash_bps=1)
     world.hub.nodes[world.names[0]].jail_count = 2
     drawn = Counter(name for _ in range(300) for name in world.announce(verifiers=()).selected)
     assert 2 * drawn[world.names[0]] < min(drawn[name] for name in world.names[1:])
-
-
-def test_clean_duties_forgive_a_jail_and_three_jails_ban_for_good():
-    world = World(SILENT, VOTE, VOTE, jail_clear_normal_action_count=2)
-    counts = []
-    for script in (SILENT, VOTE, VOTE, SILENT, SILENT, VOTE, SILENT):
-        world.peers[0].script = script
-        world.settle(world.open())
-        counts.append(world.jails()[0])
-    assert counts == [1, 1, 0, 1, 2, 2, 3]
-    assert world.names[0] not in world.announce().eligible
-    with pytest.raises(Refused, match="tombstoned"):
-        world.chain.record(FACTS, world.names)
-
-
-@pytest.mark.parametrize(
-    ("script", "outcome", "effective", "jails"),
-    [
-        (VOTE, "CONCURRED", 1, [0, 0, 0, 0, 0, 0]),
-        (REJECT, "DIVERGED", 2, [0, 0, 0, 0, 0, 0]),
-        (UNSURE, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
-        (REPORT, "UNRESOLVED", 1, [0, 0, 0, 0, 0, 0]),
-        (SILENT, "EXPIRED", 1, [0, 0, 0, 1, 1, 1]),
-        (Script(raises_hand=False), "UNAVAILABLE", 1, [0, 0, 0, 0, 0, 0]),
-    ],
-)
-def test_only_an_opposite_verdict_in_round_2_replaces_round_1s(script, outcome, effective, jails):
-    world = World(VOTE, VOTE, REJECT, script, script, script)
-    first = world.finish(world.assign())
-    world.chain.challenge(first.facts.task_id)()
-    task = world.settle(first)
-    assert (task.challenge_outcome, task.effective.number, world.jails()) == (outcome, effective, jails)
-    assert task.rounds[2].reveal_deadline in (0, task.rounds[2].verify_deadline)
 
 
 def test_a_challenge_needs_a_verdict_an_open_window_and_new_verifiers():

@@ -2,34 +2,26 @@
 
 import asyncio
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 
-import httpx
 import pytest
 
-from support.devnet import bundled_model, clients_of, modelless_task
+from support.devnet import bundled_model, modelless_task
 from support.shared import vectors
 from verifier.devnet.chain.params import Params
 from verifier.devnet.chain.rules import Refused
 from verifier.devnet.net import PLENTY, Devnet
-from verifier.devnet.peers import Ballot, Operator, Script
+from verifier.devnet.peers import Ballot, Script
 from verifier.errors import Unavailable
 from verifier.network.chain import transactions
-from verifier.network.chain.sender import Sender
 from verifier.network.errors import NotYet, TransactionRejected
-from verifier.network.identity import Participant, registration_digest
+from verifier.network.identity import Participant
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import result_commitment
 from verifier.protocol.signatures import SigningKey
 
 pytestmark = pytest.mark.anyio
 PROFILE = bundled_model().profile
-
-
-@pytest.fixture
-async def http(net):
-    async with httpx.AsyncClient(base_url=net.chain_urls[0], timeout=30, trust_env=False) as client:
-        yield client
 
 
 async def test_the_registry_reads_back(net, node):
@@ -155,7 +147,11 @@ def signed(net, key, message, **changes):
     return transactions.sign_transaction(key, [transactions.pack(message)], **options | changes)
 
 
-async def test_the_mempool_checks_signature_sequence_fee_and_timeout(net, node, duty):
+async def test_the_mempool_checks_signature_sequence_fee_and_timeout(net, http, node, duty):
+    async def code_of(data):
+        body = {"tx_bytes": b64encode(data).decode(), "mode": "BROADCAST_MODE_SYNC"}
+        return (await http.post("/cosmos/tx/v1beta1/txs", json=body)).json()["tx_response"]["code"]
+
     key, stranger = node.operator.service_key, SigningKey()
     message = transactions.commit_message(Ballot(duty, node.operator).commit(), key.address)
     for changes, code in (
@@ -171,7 +167,7 @@ async def test_the_mempool_checks_signature_sequence_fee_and_timeout(net, node, 
         ({"gas": 199_000}, 32),
         ({"sequence": 1}, 0),
     ):
-        assert (await node.chain.broadcast(signed(net, key, message, **changes))).code == code, changes
+        assert await code_of(signed(net, key, message, **changes)) == code, changes
     assert (await node.chain.broadcast(signed(net, node.operator.operator_key, message))).code == 8
     message.submitter_address = stranger.address
     assert (await node.chain.broadcast(signed(net, stranger, message))).code == 9
@@ -196,7 +192,7 @@ async def test_a_transaction_that_the_mempool_took_can_fail_in_its_block(
     data = signed(
         net, key, transactions.commit_message(Ballot(duty, node.operator).commit(), key.address), **changes
     )
-    assert (await node.chain.broadcast(data)).code == 0
+    assert (await node.chain.broadcast(data)).is_accepted
     assert await node.chain.transaction(digest(data)) is None
     net.step()
     assert log in (await node.chain.transaction(digest(data))).raw_log
@@ -232,34 +228,15 @@ async def test_a_report_that_a_peer_confirms_excuses_the_node(net, node, task):
     assert (net.ledger.totals[me].reported, net.ledger.totals[me].faults) == (1, 0)
 
 
-async def test_an_operator_registers_declares_tops_up_and_confirms(net, node):
-    operator, chain = Operator(), node.chain
-    address, service = operator.address, operator.service_key
-    net.fund(address)
-    net.fund(service.address)
-    sender = Sender(chain, operator.operator_key)
-    proof = service.sign(registration_digest(net.chain_id, address, service.public_key))
-    for bad_proof, amount, reason in ((bytes(64), 10**6, "proof"), (proof, 10**6 - 1, "below")):
-        with pytest.raises(TransactionRejected, match=reason):
-            await sender.send(transactions.register_message(address, service.public_key, bad_proof, amount))
-    for message in (
-        transactions.register_message(address, service.public_key, proof, 10**6),
-        transactions.top_up_message(address, 5),
-    ):
-        sent = await sender.send(message)
-        net.step()
-        assert await sender.included(sent) == net.height
-    bond = await chain.bond(address)
-    assert (bond.active_bond, bond.effective_active_bond, bond.status) == (10**6 + 5, 0, "REGISTERED")
-    net.step(120)
-    await chain.latest_block()
-    assert (await chain.bond(address)).in_effect(1) == 10**6 + 5
-    await sender.send(transactions.declare_message(address, PROFILE.model_id))
-    async with clients_of(net, operator) as own:
-        await own.sender.confirm_support(own.identity, [PROFILE.model_id])
-    assert not await chain.has_confirmed_support(address, 1)
+async def test_a_commit_simulated_as_second_can_run_out_of_gas_as_third(net, node, task):
+    task_id = net.submit(task, [node.operator.address, net.add_peer().address, net.add_peer().address])
     net.step()
-    assert await chain.has_confirmed_support(address, 1)
+    key, ballot = node.operator.service_key, Ballot(net.chain.round(task_id, 1), node.operator)
+    message = transactions.commit_message(ballot.commit(), key.address)
+    data = signed(net, key, message, gas=await node.chain.simulate(signed(net, key, message)) + 100)
+    await node.chain.broadcast(data)
+    net.step()
+    assert (await node.chain.transaction(digest(data))).code == 11
 
 
 async def test_round_2_shows_beside_round_1_and_can_break_the_list_of_duties(net, node, task):

@@ -75,10 +75,12 @@ def demo(
 ) -> None:
     """Verify an honest and a cheating Worker, from announcement to settlement on a local network."""
     import asyncio
+    import logging
 
     from verifier.devnet.demo import PROMPT, run_demo
     from verifier.task.pipeline import Verifier
 
+    logging.getLogger("verifier").setLevel(logging.ERROR)  # the nodes would warn of the cheat, mid-story
     rounds = asyncio.run(run_demo(Verifier(profile, model_dir=model_dir), device, note))
     if not as_json:
         return _show(rounds, PROMPT)

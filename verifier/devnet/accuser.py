@@ -16,9 +16,11 @@ from verifier.devnet.ledger import Ledger
 from verifier.errors import BadInput, InvalidEvidence
 from verifier.node.journal.record import DutyRecord, Step
 from verifier.protocol.bundles import Bundle
+from verifier.protocol.profile import EvidenceKind
 from verifier.protocol.value_evidence import CommittedLeaves, ContradictionKind
 from verifier.protocol.values import Values
-from verifier.protocol.worker_values import decode_worker_values
+from verifier.protocol.worker import value_commitment
+from verifier.protocol.worker_values import decode_worker_values, worker_value_root
 from verifier.task.receipt import read_values
 
 
@@ -36,10 +38,7 @@ class Accuser:
         """`own` holds the values that the operator committed to."""
         facts, reveal = round_.facts, round_.reveals[operator].message
         entry = self._ledger.duty(facts.task_id, operator, round_.number)
-        try:
-            artifact = self._worker_values[facts.task_id].artifacts["worker_values"]
-            worker = decode_worker_values(facts.worker_scope(), artifact, len(own), own.top_k)
-        except InvalidEvidence:  # no leaf of the Worker's can be opened, so nothing can be proved
+        if (worker := self._provable_values(round_, own)) is None:
             return self._ledger.note_audit(entry, [])
         try:
             leaves = CommittedLeaves.of_reveal(facts, round_.profile, worker, reveal, own)
@@ -52,6 +51,19 @@ class Accuser:
             evidence = leaves.evidence([one.position for one in shown])
             self._chain.send(partial(duties.accept_value_evidence, self._chain, evidence))
         return self._ledger.note_audit(entry, [f"position {one.position}: {one.reason}" for one in shown])
+
+    def _provable_values(self, round_: Round, own: Values) -> Values | None:
+        """None if the Worker's leaves do not open beside the Verifier's: then nothing can be proved."""
+        facts, scope = round_.facts, round_.facts.worker_scope()
+        artifact = self._worker_values[facts.task_id].artifacts.get("worker_values", b"")
+        try:
+            worker = decode_worker_values(scope, artifact, len(own), own.top_k)
+        except InvalidEvidence:
+            return None
+        root = worker_value_root(scope, worker)
+        opened = value_commitment(scope, facts.evidence_schema_hash, root, len(artifact))
+        is_committed = opened == facts.commitment(EvidenceKind.WORKER_VALUE_OPENING).evidence_hash_or_root
+        return worker if is_committed and (worker.token_ids == own.token_ids).all() else None
 
     def _follow(self, event: Event, round_: Round) -> None:
         if event == Event.CLOSED:

@@ -62,7 +62,7 @@ async def _receipt(node: Node, task_id: bytes) -> Receipt:
         await duty.done.wait()
     folder = receipt_folder(node.services.settings.state_dir, task_id, 1)
     if not folder.exists():
-        raise EngineFault("a Verifier did not finish its duty in time; the log above says why")
+        raise EngineFault("a Verifier did not finish its duty in time")
     return read_receipt(folder)
 
 
@@ -72,7 +72,7 @@ async def _round(net: Devnet, nodes: list[Node], verifier: Verifier, made: Gener
         task_id = net.submit(commit_task(made, verifier.model.profile))
         if (await net.selected(task_id)).selected:
             return await net.closed(task_id)
-    raise EngineFault("the three Verifiers never raised their hands in time; the log above says why")
+    raise EngineFault("the three Verifiers never raised their hands in time")
 
 
 def _settle(
@@ -123,4 +123,4 @@ async def run_demo(
             closed = await _round(net, nodes, verifier, generation)
             receipts = [await _receipt(node, closed.facts.task_id) for node in nodes]
             played.append((kind, generation, closed, receipts))
-        return [_settle(net, *one) for one in played]
+    return [_settle(net, *one) for one in played]
