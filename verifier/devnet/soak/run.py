@@ -24,7 +24,6 @@ from verifier.devnet.soak.process import NodeProcess
 from verifier.devnet.soak.retention import Retention
 from verifier.devnet.tiny import write_tiny_model
 from verifier.network.hedge import cancel, together
-from verifier.node.waiting import Background
 from verifier.task.pipeline import Verifier
 
 # 60 s to commit and 30 s to reveal, which holds a restart with a slow load on a small, busy machine.
@@ -107,10 +106,12 @@ class _Soak:
 
     async def run(self) -> None:
         """Whichever part fails first ends the others."""
-        async with Background() as background:
-            running = [background.start(work) for work in (self._drive(), *map(self._watch, self._nodes))]
+        running = [asyncio.create_task(work) for work in (self._drive(), *map(self._watch, self._nodes))]
+        try:
             for finished in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
                 finished.result()
+        finally:
+            await cancel(*running)
 
     async def _drive(self) -> None:
         for node in self._nodes:
@@ -123,10 +124,10 @@ class _Soak:
 
     async def _play(self) -> None:
         tasks, orders = self._plan.tasks, self._orders
-        async with Background() as background:
-            playing: set[asyncio.Task[None]] = set()
+        playing: set[asyncio.Task[None]] = set()
+        try:
             for number in range(1, tasks + 1):
-                playing.add(background.start(orders.play(number, await orders.next_sort())))
+                playing.add(asyncio.create_task(orders.play(number, await orders.next_sort())))
                 await self._net.blocks(BLOCKS_PER_TASK)
                 for finished in [task for task in playing if task.done()]:
                     playing.remove(finished)
@@ -137,6 +138,8 @@ class _Soak:
                     self._announce(f"{number} Tasks, {kills} kills, {len(orders.troubles)} troubles")
             self._calm.set()
             await asyncio.gather(*playing)
+        finally:
+            await cancel(*playing)
 
     async def _make_trouble(self) -> None:
         """The last node is never restarted, so that its memory can be watched."""

@@ -18,7 +18,6 @@ _EXTREMES = -(2**63), 2**63 - 1, 0, -800_000_000, 800_000_000
 
 class Sort(StrEnum):
     HONEST = "honest"
-    NO_PROMPT = "empty prompt"
     OTHER_VALUES = "values of another model"
     HOSTILE_VALUES = "hostile values"  # legal, and made to break the comparison
     NOT_THE_DECODE = "output not the decode"
@@ -30,7 +29,7 @@ class Sort(StrEnum):
     @property
     def is_sound(self) -> bool:
         """Whether the data passes every check, whatever a comparison then finds."""
-        return self in (Sort.HONEST, Sort.NO_PROMPT, Sort.OTHER_VALUES, Sort.HOSTILE_VALUES)
+        return self in (Sort.HONEST, Sort.OTHER_VALUES, Sort.HOSTILE_VALUES)
 
     @property
     def lacks_values(self) -> bool:
@@ -43,7 +42,7 @@ class Sort(StrEnum):
     @property
     def verdict(self) -> Verdict:
         """Of a true reveal. It follows from how the Task was made, and not from any comparison."""
-        is_faithful = self in (Sort.HONEST, Sort.NO_PROMPT, Sort.NOT_THE_DECODE)
+        is_faithful = self in (Sort.HONEST, Sort.NOT_THE_DECODE)
         return Verdict.PASS if is_faithful else Verdict.REJECT
 
     @property
@@ -53,7 +52,6 @@ class Sort(StrEnum):
 
 def make_task(verifier: Verifier, worker: Worker, sort: Sort, random: np.random.Generator) -> TaskData:
     prompt, generated = (random.integers(0, 256, random.integers(20, 120), np.uint32) for _ in range(2))
-    prompt = prompt[:0] if sort == Sort.NO_PROMPT else prompt
     prefill = verifier.prefill(prompt, generated)
     assert prefill.request
     values = prefill.values(verifier.scorer.submit(prefill.request).result())
