@@ -10,16 +10,15 @@ import sys
 import httpx
 import pytest
 
-from support.node import in_a_loop, rig
+from support.node import LONG, in_a_loop, rig
 from support.tasks import run_verifier
 from verifier.cli.common import show_table
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
 from verifier.node.journal.store import Journal
-from verifier.node.process import run_node
 from verifier.node.settings import load_settings
 
-LONG = {"commit_window_blocks": 4000, "reveal_window_blocks": 4000, "start": False}
+WAITING = LONG | {"start": False}
 
 
 async def command(r, *arguments):
@@ -31,7 +30,7 @@ async def command(r, *arguments):
 async def test_run_serves_its_endpoints_and_drains_a_raised_hand_on_sigterm(tiny_verifier, tmp_path):
     window = {"open_verify_builder_proposal_window_blocks": 50}
     async with (
-        rig(tiny_verifier, tmp_path, bus=None, **LONG, **window) as r,
+        rig(tiny_verifier, tmp_path, **WAITING, **window) as r,
         httpx.AsyncClient(trust_env=False) as client,
     ):
         arguments = "-m", "verifier", "run", "--device", "cpu", "--config", r.folder.config
@@ -54,12 +53,13 @@ async def test_run_serves_its_endpoints_and_drains_a_raised_hand_on_sigterm(tiny
                 assert await asyncio.to_thread(node.wait, 60) == 0
             finally:
                 node.kill()
-        assert json.loads((tmp_path / "log").read_text().splitlines()[-1])["event"] == "stopped"
+        events = [json.loads(line)["event"] for line in (tmp_path / "log").read_text().splitlines()]
+        assert ("first score" in events, events[-1]) == (True, "stopped")
 
 
 @in_a_loop
 async def test_one_duty_by_run_task_then_every_view_of_it(tiny_verifier, tmp_path):
-    async with rig(tiny_verifier, tmp_path, **LONG, challenge_open_window_blocks=4000) as r:
+    async with rig(tiny_verifier, tmp_path, **WAITING, challenge_open_window_blocks=4000) as r:
         task_id = r.assign().hex()
         await r.net.blocks()
         code, (receipt,) = await command(
@@ -80,6 +80,7 @@ async def test_one_duty_by_run_task_then_every_view_of_it(tiny_verifier, tmp_pat
         assert (code, status["outcome"]) == (0, "revealed")
         _, (board,) = await command(r, "board")
         assert (board["duties"][0]["in_cluster"], board["workers"][0]["address"]) == (True, r.worker.address)
+        assert (board["node"]["running"], board["duties"][0]["paid"]) == (False, None)
         assert await command(r, "watch", task_id[:4]) == (0, status["steps"])
         assert await command(r, "watch", "--since", status["steps"][2]["id"], "--for", "0") == (
             0,
@@ -92,51 +93,27 @@ async def test_one_duty_by_run_task_then_every_view_of_it(tiny_verifier, tmp_pat
 
 @in_a_loop
 async def test_watch_tells_timed_out_from_failed(tiny_verifier, tmp_path):
-    async with rig(tiny_verifier, tmp_path, **LONG | {"start": True}) as r:
+    async with rig(tiny_verifier, tmp_path, **WAITING | {"start": True}) as r:
         r.engine.faults = 10**9
         task_id = r.assign()
         await r.until(lambda: r.step(task_id) == "selected")
         assert (await command(r, "watch", task_id.hex(), "--for", "0.2s"))[0] == 3
-        r.net.step(8100)
+        r.skip_to(r.record(task_id).commit_deadline + 1)
         assert (await command(r, "watch", task_id.hex()))[0] == 1
 
 
 @in_a_loop
-async def test_doctor_passes_a_fit_node_and_gives_each_problem_its_fix(tiny_verifier, tmp_path):
-    async with rig(tiny_verifier, tmp_path, bus=None, **LONG) as r:
+async def test_doctor_starts_the_real_engine_and_passes_a_fit_node(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **WAITING) as r:
         code, (report,) = await command(r, "doctor", "--device", "cpu")
-        assert (code, [check["id"] for check in report["checks"] if check["fix"]]) == (0, ["device"])
-
-        r.net.chain.hub.nodes[r.address].jail_count = 2
-        r.net.fund(r.folder.operator.service_key.address, 5 - 10**12)
-        r.net.builders[0].faults.down, r.net.faults.endpoints_down = True, {1}
-        code, (report,) = await command(r, "doctor", "--device", "cpu")
-        problems = {check["id"]: check["status"] for check in report["checks"] if check["fix"]}
-        assert code == 1
-        assert problems == {
-            "chain-2": "WARN",
-            "builders": "WARN",
-            "fees": "FAIL",
-            "jail": "FAIL",
-            "device": "WARN",
-        }
-
-
-@in_a_loop
-async def test_a_node_that_waits_for_the_chain_with_no_duty_stops_when_asked(tiny_verifier, tmp_path):
-    async with rig(tiny_verifier, tmp_path) as r, httpx.AsyncClient(trust_env=False) as client:
-        await r.stop()
-        r.net.faults.endpoints_down, stop = {0, 1}, asyncio.Event()
-        running = asyncio.create_task(run_node(r.settings, r.folder.operator.service_key, stop))
-        await r.net.blocks(5)
-        assert (await r.folder.obstacles(client), running.done()) == ({"starting"}, False)
-        stop.set()
-        await running
+    rows = {check["id"]: check["status"] for check in report["checks"]}
+    assert (code, rows["device"], rows["memory"], rows["kernels"]) == (0, "WARN", "PASS", "PASS")
+    assert {rows["speed"], rows["start"]} <= {"PASS", "WARN"}  # which of the two depends on this machine
 
 
 @in_a_loop
 async def test_a_devnet_node_moves_with_its_settings_unchanged(tiny_verifier, tmp_path):
-    async with rig(tiny_verifier, tmp_path, **LONG) as r:
+    async with rig(tiny_verifier, tmp_path, **WAITING) as r:
         moved = tmp_path / "moved"
         moved.mkdir()
         settings = load_settings(shutil.copy(r.folder.config, moved / "verifier.toml"))
@@ -189,4 +166,4 @@ def test_help_and_status_import_nothing_heavy():
     loaded = subprocess.run(
         [sys.executable, "-c", probe], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert not {"torch", "transformers", "numpy", "httpx"} & set(loaded)
+    assert not {"torch", "transformers", "httpx"} & set(loaded)

@@ -262,3 +262,24 @@ async def test_a_rotation_is_crossed_with_a_duty_open_and_no_restart(tiny_verifi
         async with running(r, monkeypatch, Keyring(r.keys, "password")):
             await until(lambda: r.node)
             assert r.node.services.identity.key.address == new.address
+
+
+@in_a_loop
+async def test_after_a_restart_an_open_duty_goes_before_other_models_and_the_warm_up(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **LONG) as r:
+        r.engine.faults = 10**9
+        await r.reached(task_id := r.assign(), "selected")
+        await r.stop()
+        (served,), loads = r.settings.profiles, []
+        other = served.model_copy(update={"version": 2})
+        r.settings = r.settings.model_copy(update={"profiles": [other, served]})
+        r.engine.faults, r.engine.ready = 0, False
+        r.engine.may_load.clear()
+        await r.start()
+        models, load = r.node.services.models, r.node.services.models.load
+        models.load = lambda key: loads.append(key) or load(key)
+        await until(lambda: loads and r.node.fitness.standing)
+        assert set(loads) == {served.key}
+        r.engine.may_load.set()
+        assert (await r.finished(task_id)).conduct == Conduct.REVEALED
+        assert (other.key in loads, "model" in r.node.fitness.obstacles()) == (True, True)

@@ -74,7 +74,7 @@ def _local_manifest(served: ServedProfile, wanted_hash: bytes) -> ModelProfile |
 def configured_engine(settings: Settings, model: ModelProfile, config: EngineConfig) -> Scorer:
     """Never in the node's own process, which must outlive a device fault."""
     chosen = settings.engine
-    kind = "ray" if chosen.kind == "ray" else "supervised"
+    kind = "supervised" if chosen.kind == "local" else chosen.kind
     build = engine_factory(
         kind, partial(verified_folder, model), address=chosen.ray_address, replicas=chosen.replicas
     )
