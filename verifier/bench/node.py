@@ -20,12 +20,20 @@ from verifier.devnet.ledger import Entry
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import NodeFolder, write_node
 from verifier.engine.interface import Request
-from verifier.errors import EngineFault
+from verifier.errors import BadInput, EngineFault
 from verifier.task.data import TaskData
 from verifier.task.pipeline import Verifier
 
 BLOCK_SECONDS, IDLE_TASKS = 1.0, 5
-PARAMS = Params(block_seconds=BLOCK_SECONDS, commit_window_blocks=1000, reveal_window_blocks=1000)
+PARAMS = Params(
+    block_seconds=BLOCK_SECONDS,
+    open_verify_builder_proposal_window_blocks=6,
+    self_rescue_margin_blocks=1,
+    commit_window_blocks=1000,
+    reveal_window_blocks=1000,
+    objective_forgery_slash_bps=0,  # or the bond would hold only 33 duties
+)
+_NO_CAP = "[duties]\nmax_at_risk = 1_000_000\nmax_at_risk_at_first = 1_000_000\n"
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class NodeReport:
     engine_tokens_per_second: float
     daemon_tokens_per_second: float  # from the first selection to the last commit
     share_of_engine: float
-    node_cpu_ms_per_task: float  # the node's own process, from selection to closed round
+    node_cpu_ms_per_task: float  # the node's own process, from announcement to closed round
     block_seconds: float
     idle_model_seconds: float
     idle_selection_to_commit_seconds: float
@@ -68,16 +76,19 @@ async def _time_daemon(
         httpx.AsyncClient(trust_env=False) as client,
     ):
         net.add_profile(model)
-        node = write_node(net, folder / "node", [model], "[duties]\nmax_at_risk = 1000\n")
-        verifiers, room = (
-            [node.address, net.add_peer().address, net.add_peer().address],
-            asyncio.Semaphore(in_flight),
-        )
+        node = write_node(net, folder / "node", [model], _NO_CAP)
+        net.accuser.state_dirs.clear()  # its work would be taken from the engine's cores
+        net.add_peer()
+        net.add_peer()
+        room = asyncio.Semaphore(in_flight)
 
         async def play(task: TaskData) -> Entry:
             async with room:
-                await net.closed(net.submit(task, verifiers))
-            return net.ledger.duty(task.facts.task_id, node.address)
+                task_id = net.submit(task)
+                if not (await net.selected(task_id)).selected:
+                    raise BadInput("the node raised no hand in time; lower --in-flight or --tokens")
+                await net.closed(task_id)
+            return net.ledger.duty(task_id, node.address)
 
         def span(*duties: Entry) -> float:
             return max(duty.first_commit_at or np.inf for duty in duties) - min(

@@ -13,7 +13,7 @@ def bench_node(
     profile: ProfileName = DEFAULT_PROFILE,
     tasks: Annotated[int, typer.Option(min=1, max=100_000)] = 96,
     tokens: Annotated[int, typer.Option(min=1, help="In each Task's prompt, and again in its output.")] = 512,
-    in_flight: Annotated[int, typer.Option(min=1, help="Open rounds at once. Each lasts about 4 s.")] = 32,
+    in_flight: Annotated[int, typer.Option(min=1, help="Open rounds at once. Each lasts about 12 s.")] = 96,
     model_dir: ModelDir = None,
     device: Device = None,
     as_json: Json = False,
