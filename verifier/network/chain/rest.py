@@ -96,7 +96,12 @@ class Gateway:
 
         sources = self._in_order()
         self._survey(sources[1:])
-        await hedge(sources, attempt, HEDGE_SECONDS, _all_failed)
+        try:
+            await hedge(sources, attempt, HEDGE_SECONDS, _all_failed)
+        except Unavailable:
+            # One that looked wrong or behind at its turn may have been borne out by the others' answers.
+            if all(source.failure or self._heights.is_doubted(source) for source in sources):
+                raise
         assert self._heights.head
         return self._heights.head
 
