@@ -184,9 +184,9 @@ class Chain:
 
     async def value_evidence(
         self, task_id: bytes, verify_round: int, operator: str
-    ) -> list[views.ValueEvidence]:
+    ) -> list[views.ValueEvidenceReceipt]:
         path = _task(task_id, "verifier_value_evidence", verify_round, operator)
-        return await self._rows(path, views.ValueEvidence)
+        return await self._rows(path, views.ValueEvidenceReceipt)
 
     async def budget(self, task_id: bytes) -> views.Budget | None:
         return await self._query(_task(task_id, "budget"), views.Budget, "budget")

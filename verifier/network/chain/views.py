@@ -270,7 +270,7 @@ class Report(Record):
     report_digest: Hash | None = None
 
 
-class ValueEvidence(Record):
+class ValueEvidenceReceipt(Record):
     """A contradiction that was proved at one position. It is a jailing at settlement."""
 
     position: U64 = 0
