@@ -22,6 +22,10 @@ async def plan_claim(position: Position, sender: Sender) -> Plan:
 
 async def plan_payment(position: Position, sender: Sender, recipient: str | None, amount: int | None) -> Plan:
     """With no `recipient`, to the service account. With no `amount`, all but the fee."""
+    if not recipient and not position.is_registered:
+        raise BadInput(
+            f"{position.address} is no registered operator, so it has no service account; give an address"
+        )
     recipient = recipient or position.require_key().service_address
     if recipient == position.address:
         raise BadInput(f"{recipient} is this key's own address")

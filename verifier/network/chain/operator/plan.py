@@ -1,6 +1,8 @@
 """An operator's position on chain, and an action that is planned from it."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
 from typing import Self
 
 from google.protobuf.message import Message
@@ -8,8 +10,9 @@ from google.protobuf.message import Message
 from verifier.errors import BadInput
 from verifier.network.chain import views
 from verifier.network.chain.client import Chain
+from verifier.network.hedge import together
 
-RATE_BLOCKS = 100  # over which the time of a block is measured
+RATE_SPANS, SPAN_BLOCKS = 5, 2  # over which the time of a block is measured
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,11 @@ class Position:
     @classmethod
     async def read(cls, chain: Chain, address: str) -> Self:
         block, hub = await chain.latest_block(), await chain.hub_params()
-        earlier = await chain.block(max(1, block.height - RATE_BLOCKS))
-        blocks = block.height - earlier.height if earlier else 0
         return cls(
             chain=chain,
             address=address,
             block=block,
-            block_seconds=(block.time - earlier.time).total_seconds() / blocks
-            if earlier and blocks
-            else None,
+            block_seconds=await _block_seconds(chain, block.height),
             hub=hub,
             balance=await chain.balance(address, hub.business_denom),
             bond=await chain.bond(address),
@@ -105,6 +104,14 @@ class Position:
 
     def when_epoch(self, epoch: int) -> str:
         return self.when(self.hub.start_of(epoch))
+
+
+async def _block_seconds(chain: Chain, height: int) -> float | None:
+    """The median of a few recent spans, so that a stall does not make the chain look slow."""
+    heights = range(max(1, height - RATE_SPANS * SPAN_BLOCKS), height + 1, SPAN_BLOCKS)
+    blocks = filter(None, await together(*map(chain.block, heights)))
+    spans = [(b.time - a.time).total_seconds() / max(1, b.height - a.height) for a, b in pairwise(blocks)]
+    return median(spans) if spans else None
 
 
 def duration(seconds: float) -> str:
