@@ -11,6 +11,7 @@ from verifier.node.doctor.operator import examine_standing
 from verifier.node.doctor.state import read_state
 from verifier.node.exposure import Exposure
 from verifier.node.journal.store import Journal
+from verifier.node.standing import LAG_BLOCKS
 
 PROVEN = "[duties]\nmax_at_risk_at_first = 2"
 
@@ -46,6 +47,7 @@ async def test_a_miss_counts_once_until_and_after_it_settles_and_across_restarts
         await r.stop()
         while not r.net.chain.find(task_id).finality_height:
             r.net.step()
+        r.net.step(LAG_BLOCKS)
         await r.start()
         await until(lambda: r.node.fitness.standing)
         assert await counted(r) == (1, 0, 0, 0)

@@ -4,7 +4,7 @@ import pytest
 
 from verifier.errors import BadInput
 from verifier.node.journal.store import Journal
-from verifier.node.salvage import salvage_settings
+from verifier.node.salvage import salvage_settings, settings_to_run
 from verifier.node.settings import load_settings
 from verifier.protocol.addresses import address_text
 
@@ -115,3 +115,9 @@ def test_nothing_is_salvaged_without_an_endpoint_or_a_journal(config):
         journal.set_meta(chain_id="test-1", operator=OPERATOR)
     config.write_text(CONFIG.replace("http:", "ftp:"))
     assert salvage_settings(config) is None
+
+
+def test_an_empty_journal_from_a_killed_first_start_is_no_mistake(config):
+    (config.parent / "state").mkdir()
+    (config.parent / "state" / "journal.sqlite").touch()
+    assert settings_to_run(config) == (load_settings(config), None)

@@ -53,7 +53,7 @@ class Node:
             self._repeat("checking the chain's history", self._upkeep.check_history)
             self._repeat("storing the node's state", self.reporting.store)
             self._repeat("pruning", partial(prune, services), self._prune_pause)
-            background.start(self._log_changes())
+            self._repeat("logging the obstacles", self.reporting.log_changes, clock.tick)
             await stop.wait()
             return await self._drain()
 
@@ -108,11 +108,6 @@ class Node:
         for _ in range(_PRUNE_BLOCKS):
             await self.services.clock.tick()
 
-    async def _log_changes(self) -> None:
-        while True:
-            await self.services.clock.tick()
-            self.reporting.log_changes()
-
     async def _read_standing(self) -> None:
         await self._support.keep_fresh(await self.fitness.read_standing())
 
@@ -132,7 +127,7 @@ class Node:
         services = self.services
         while {"starting", "chain", "model", "history"} & self.fitness.obstacles().keys():
             await services.clock.tick()
-        self._background.start(services.candidacy.run())
+        self._repeat("holding the streams", services.candidacy.run)
         async for announcement in services.candidacy.announcements():
             self._background.start(self.admission.consider(announcement))
 
@@ -144,7 +139,7 @@ class Node:
         for task_id in listed - self._known:
             if await self._adopt(task_id):
                 self._known.add(task_id)
-        self.fitness.has_looked = True
+        self.fitness.unchecked.discard("duties")
 
     async def _adopt(self, task_id: bytes) -> list[DutyKey]:
         """Start on each round of this Task that selected us, unless it is under way or over."""

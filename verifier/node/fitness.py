@@ -18,7 +18,7 @@ class Fitness:
     def __init__(self, services: Services, duties: Mapping[DutyKey, Duty]) -> None:
         self.standing: Standing | None = None
         self.draining = False
-        self.has_looked = False  # for duties on chain that the journal lacks
+        self.unchecked = {"standing", "duties", "history", "disk"}  # each is looked at once before a hand
         self._services, self._duties = services, duties
         self._has_revealed = False
         # A duty leaves `duties` when it settles, and must count until a later standing shows that.
@@ -52,6 +52,7 @@ class Fitness:
         stored = await services.on_disk(services.journal.unsettled, height)
         kept = [record for record in self._ended.values() if (record.settled_height or 0) > height]
         self.standing, self._ended = standing, {record.key: record for record in (*stored, *kept)}
+        self.unchecked.discard("standing")
         return standing
 
     async def reserve_space(self, more: int = 0) -> bool:
@@ -65,7 +66,7 @@ class Fitness:
         services = self._services
         found: dict[str, object] = {
             "draining": self.draining and "the node is stopping",
-            "starting": not (self.standing and self.has_looked) and "the chain has not been read yet",
+            "starting": self.unchecked and f"not checked yet: {', '.join(sorted(self.unchecked))}",
             "log": logs.problem(),
             "journal": services.journal.problem,
             "chain": services.clock.problem,

@@ -25,7 +25,7 @@ class Reporting:
         services.metrics.obstacles = fitness.obstacles
         services.metrics.gauges = self._gauges
 
-    def log_changes(self) -> None:
+    async def log_changes(self) -> None:
         obstacles, now = self._fitness.obstacles(), time.monotonic()
         if not obstacles and (self._logged or not self._was_ready):
             event("ready")

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from verifier.errors import BadInput
-from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
+from verifier.node.journal.database import open_for_reading, read_meta, require_owner
 from verifier.node.journal.queries import unfinished
 from verifier.node.settings import (
     DEFAULT_CONFIG,
@@ -31,9 +31,7 @@ def settings_to_run(path: Path | None = None, **flags: Any) -> tuple[Settings, s
     """With the mistake in them, if an open duty makes the node start despite it."""
     try:
         settings = load_settings(path, **flags)
-        if settings.state_dir.joinpath(JOURNAL_FILE).exists():
-            with suppress(sqlite3.Error), closing(open_for_reading(settings.state_dir)) as connection:
-                require_owner(read_meta(connection), settings.chain.id, settings.operator)
+        require_owner(_meta(settings.state_dir), settings.chain.id, settings.operator)
     except BadInput as mistake:
         if not (salvaged := salvage_settings(path, **flags)):
             raise
@@ -56,12 +54,18 @@ def salvage_settings(path: Path | None = None, **flags: Any) -> Settings | None:
         values = merged(_parsable(read_toml(file).decode("utf-8-sig", "replace")), variables, flags)
         if not (settings := _valid(file, merged(values, _UNKNOWN_OWNER))):
             return None
-        with closing(open_for_reading(settings.state_dir)) as connection:
-            meta = read_meta(connection)
+        meta = _meta(settings.state_dir)
         chain = settings.chain.model_copy(update={"id": meta["chain_id"]})
         return settings.model_copy(update={"operator": meta["operator"], "chain": chain})
-    except (BadInput, OSError, sqlite3.Error, KeyError, ValueError, RecursionError):
+    except (BadInput, OSError, KeyError, ValueError, RecursionError):
         return None
+
+
+def _meta(state_dir: Path) -> dict[str, str]:
+    """Empty for a journal that cannot be read, which the start will say more about."""
+    with suppress(BadInput, sqlite3.Error), closing(open_for_reading(state_dir)) as connection:
+        return read_meta(connection)
+    return {}
 
 
 def _parsable(text: str) -> dict[str, Any]:

@@ -116,9 +116,10 @@ class Standing:
 async def read_standing(
     settings: Settings, chain: Chain, identity: Identity, sender: Sender, faults: Iterable[DutyRecord] = ()
 ) -> Standing:
-    """`faults` are asked about before the jail count, so that one which settles between is not lost."""
+    """`faults` are duties that the journal expects a jailing for. They may have settled since it looked."""
     operator, hub, height = identity.operator, await chain.hub_params(), await chain.height()
     tasks = {record.key: await chain.task(bytes.fromhex(record.task_id)) for record in faults}
+    settled_at = {key: task.settled_height for key, task in tasks.items() if task}
     bond, node = await chain.bond(operator), await chain.cortex_node(operator)
     keys = [served.key for served in settings.profiles]
     return Standing(
@@ -127,7 +128,7 @@ async def read_standing(
         task=await chain.task_params(),
         bond=bond,
         liabilities=node.active_task_liability_count if node else 0,
-        settled=frozenset(key for key, task in tasks.items() if task and task.settled_height),
+        settled=frozenset(key for key, at in settled_at.items() if at and at <= height - LAG_BLOCKS),
         balance=await chain.balance(identity.key.address, hub.business_denom),
         fee=await sender.fee(),
         earnings=await chain.earnings(operator),

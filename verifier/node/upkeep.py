@@ -22,8 +22,6 @@ class Upkeep:
     def __init__(self, services: Services, fitness: Fitness) -> None:
         self._services, self._fitness = services, fitness
         self._history_due = 0.0
-        for label in ("disk", "history"):
-            services.troubles.report(label, "it has not been checked yet")
 
     async def check_disk(self) -> None:
         services, troubles = self._services, self._services.troubles
@@ -32,6 +30,7 @@ class Upkeep:
             troubles.report("foreign_commit", foreign_commit_problem(task_id))
         has_space = await self._fitness.reserve_space()
         troubles.update("disk", None if has_space else "the disk is too full, or takes no writes")
+        self._fitness.unchecked.discard("disk")
 
     async def check_history(self) -> None:
         services = self._services
@@ -43,6 +42,7 @@ class Upkeep:
         except ChainWasReset as error:
             problem = str(error)
         services.troubles.update("history", problem)
+        self._fitness.unchecked.discard("history")
         if not problem:
             blocks = await blocks_to_store(services.chain, meta)
             with suppress(*DISK_ERRORS):

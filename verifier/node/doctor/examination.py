@@ -98,6 +98,8 @@ async def _models(settings: Settings, chain: Chain, state: State, own_start_seco
     found = found or [failed("model", "the settings name no Profile", "Add a [[profiles]] table.")]
     if any(finding.status == Status.FAIL for finding in found):
         return found + skipped("it needs the model", *_NEED_THE_MODEL)
+    if not state.is_running and state.at_risk:
+        return found + skipped("an open duty needs the device first", *_NEED_THE_MODEL)
     if not state.is_running:
         try:
             loaded, seconds = await engine.rehearse_start(settings, chain)

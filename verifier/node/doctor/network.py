@@ -57,7 +57,7 @@ def examine_head(head: Block, seen_at: float) -> list[Finding]:
 async def measure_block_seconds(chain: Chain) -> float | None:
     """The median of the last few gaps, as the node's own clock takes it."""
     head = (await chain.latest_block()).height
-    blocks = [await chain.block(height) for height in range(max(2, head - _RATE_BLOCKS), head + 1)]
+    blocks = await asyncio.gather(*map(chain.block, range(max(2, head - _RATE_BLOCKS), head + 1)))
     gaps = [(later.time - one.time).total_seconds() for one, later in pairwise(blocks) if one and later]
     return max(median_low(gaps), 0.01) if gaps else None
 

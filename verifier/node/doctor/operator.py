@@ -8,7 +8,7 @@ from verifier.network.chain.sender import Sender
 from verifier.network.chain.views import ServiceKey
 from verifier.network.identity import Identity
 from verifier.node.doctor.finding import Finding, Status, failed, judged, passed
-from verifier.node.doctor.state import State
+from verifier.node.doctor.state import State, read_state
 from verifier.node.exposure import Exposure
 from verifier.node.keys import Keyring
 from verifier.node.rotation import require_fees
@@ -37,7 +37,8 @@ async def examine_standing(
 ) -> list[Finding]:
     faults = [record for record in state.unfinished if record.fault]
     standing = await read_standing(settings, chain, identity, sender, faults)
-    exposure = Exposure.of(standing, state.unfinished, state.has_revealed, settings.duties)
+    later = read_state(settings)  # a running node may have taken a duty since
+    exposure = Exposure.of(standing, state.unfinished + later.unfinished, later.has_revealed, settings.duties)
     found = [_fees(standing, identity, settings.duties.max_at_risk)]
     if problem := await sender.price_problem():
         found.append(

@@ -26,6 +26,10 @@ class State:
     problem: str | None = None
 
     @property
+    def at_risk(self) -> int:
+        return sum(record.at_risk for record in self.unfinished)
+
+    @property
     def heartbeat(self) -> Heartbeat | None:
         """That of a node which is running now."""
         return Heartbeat.read(self.meta) if self.is_running else None
@@ -69,6 +73,8 @@ def _node(state: State) -> list[Finding]:
     if beat := state.heartbeat:
         detail = "running" + "".join(f"; {label}: {reason}" for label, reason in beat.obstacles.items())
         return [judged("node", not beat.obstacles, detail, "It raises no hand until that ends.", Status.WARN)]
-    if not state.is_running and (count := sum(record.at_risk for record in state.unfinished)):
-        return [failed("node", f"not running, with {count} duties open", "Start it now: `verifier run`.")]
+    if not state.is_running and state.at_risk:
+        return [
+            failed("node", f"not running, with duties open: {state.at_risk}", "Start it now: `verifier run`.")
+        ]
     return []
