@@ -67,8 +67,7 @@ def test_a_verifier_that_had_to_commit_to_a_flawed_task_replays(bench, tiny_veri
     tokens, worker = open_task(task, bench.model.profile)
     ours = Values.all_missing(tokens.generated, worker.top_k)
     if "decode" in flaw:
-        prefill = tiny_verifier.prefill(tokens.prompt, tokens.generated)
-        ours = prefill.values(tiny_verifier.scorer.submit(prefill.request).result())
+        ours = tiny_verifier.score(tiny_verifier.prefill(tokens.prompt, tokens.generated))
     else:
         worker = None
     receipt = make_receipt(bench.model, task.facts, ours, worker, stack=tiny_verifier.scorer.info.stack)

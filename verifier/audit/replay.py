@@ -36,7 +36,7 @@ def _run_model(exhibit: Exhibit) -> tuple[Values, dict[str, str], str]:
         except InvalidEvidence as flaw:
             return Values.all_missing(tokens.generated, receipt.profile.required_top_k), stack, flaw.reason
         try:
-            values = prefill.values(prefill.request and verifier.scorer.submit(prefill.request).result())
+            values = verifier.score(prefill)
         except EngineFault as fault:
             raise NoSource(fault, by_hand) from None
         try:

@@ -103,8 +103,9 @@ def _verdict(voter: _Voter) -> str:
 
 @_VOTER.add("leaves", "Nobody has proved on the chain that its leaves contradict each other")
 def _leaves(voter: _Voter) -> None:
-    positions = voter.result and voter.participation.contradicted
-    expect(not positions, f"the chain accepted evidence against it at positions {positions[:8]}")
+    _ = voter.result  # only a reveal has leaves
+    positions = ", ".join(map(str, voter.participation.contradicted[:8]))
+    expect(not positions, f"the chain accepted evidence against it at positions {positions}")
 
 
 @dataclass(frozen=True)

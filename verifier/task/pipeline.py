@@ -102,6 +102,10 @@ class Verifier:
         """Loads the model. Raises InvalidEvidence if it cannot score these ids."""
         return Prefill.of(prompt, generated, self.model.profile.required_top_k, self.scorer.info)
 
+    def score(self, prefill: Prefill) -> Values:
+        """Our values alone, with nothing for the assessment. Raises EngineFault."""
+        return prefill.values(self.scorer.submit(prefill.request).result() if prefill.request else None)
+
     def assessed_request(self, prefill: Prefill, claim: Claim) -> Request | None:
         """The prefill's request, asking also for what the assessment needs. That changes no value."""
         return self.assessor.claim_request(prefill.request, claim, self.scorer.info.vocab_size)
