@@ -29,7 +29,7 @@ def figure(finding: Finding) -> str:
     parts = [f"{name} {number:,.4g}" for name, number in numbers if number is not None]
     if positions := finding.worst_positions:
         listed, rest = ", ".join(map(str, positions[:_LISTED_POSITIONS])), len(positions) - _LISTED_POSITIONS
-        name = f"{'prompt ' * is_in_prompt(finding)}position{'s' * (len(positions) > 1)}"
+        name = f"worst {'prompt ' * is_in_prompt(finding)}position{'s' * (len(positions) > 1)}"
         parts.append(f"{name} {listed}" + (f" and {rest:,} more" if rest > 0 else ""))
     return "; ".join(parts)
 
@@ -80,6 +80,8 @@ def headlines(dossier: Dossier) -> Iterator[Headline]:
     if absent := _rows(dossier, RowStatus.UNAVAILABLE):
         yield Headline(tone="doubt", title="Audit incomplete", text=stated, details=absent)
     if verdict == "PASS" and not failed:
-        yield Headline(tone="good", title=verdict, text="The Worker's logprobs keep every PASS bound.")
+        unknown = "" if assessment else " No assessment is at hand to say how the tokens were chosen."
+        text = f"The Worker's logprobs keep every PASS bound.{unknown}"
+        yield Headline(tone="good", title=verdict, text=text)
     elif verdict not in ("PASS", *_REJECTED, *_UNDECIDED):
         yield Headline(tone="doubt", title="No verdict", text=stated)
