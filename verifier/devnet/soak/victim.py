@@ -38,4 +38,5 @@ def arm_journal() -> None:
         _passing("after", passages)
 
     Journal.write = deadly_write  # type: ignore[method-assign, assignment]
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a soak under nohup would pass its deafness on
     threading.Thread(target=_listen, daemon=True).start()
