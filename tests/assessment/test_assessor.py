@@ -17,10 +17,10 @@ from verifier.devnet.kinds import WorkerKind
 from verifier.devnet.replay import generation_from_transcript, generation_of
 from verifier.errors import BadInput
 from verifier.protocol.values import Values
+from verifier.task.assessment.claim import Claim
 from verifier.task.assessment.record import Assessment
 from verifier.task.checks import open_task
 from verifier.task.receipt import read_receipt
-from verifier.task.scoring import scoring_request
 from verifier.task.transcripts.transcript import Transcript
 
 
@@ -32,9 +32,10 @@ def committed(verifier, line):
 def assess(verifier, task, *, probed=True, **changes):
     tokens, values = open_task(task, verifier.model.profile)
     given = {"worker": values, "input": task.input, "output": task.output.data, "committed": True} | changes
-    request = scoring_request(tokens.prompt, tokens.generated, TOP_K)
     worker = given["worker"] if probed else None
-    request = verifier.assessor.request(request, tokens, worker, verifier.scorer.info.vocab_size)
+    request = verifier.assessed_request(
+        verifier.prefill(tokens.prompt, tokens.generated), Claim.of_task(tokens, worker)
+    )
     scores = request and verifier.scorer.submit(request).result()
     return verifier.assessor.assess(tokens, scores=scores, **given)
 

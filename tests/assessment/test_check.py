@@ -59,10 +59,14 @@ def test_logprobs_that_are_all_off_by_a_constant_are_rejected(tiny, calibrated):
     assert (found["model"], found["level"]) == ("pass", "fail")
 
 
-@pytest.mark.parametrize("width", [0, 1, TOP_K - 1])
-def test_rows_narrower_than_k_get_no_verdict_and_no_approval(tiny, calibrated, width):
+@pytest.mark.parametrize("width", [0, 1, 4, 5, TOP_K - 1])
+def test_rows_narrower_than_k_get_no_verdict_and_five_suffice_for_approval(tiny, calibrated, width):
     result = judged(calibrated, with_rows(tiny.transcript(), lambda ids, top: (ids[:width], top[:width])))
-    assert (result["verdict"], result["grade"], result["decision"]) == (None, "E2", "needs_review")
+    assert (result["verdict"], result["decision"]) == (None, "approved" if width >= 5 else "needs_review")
+    cheat = with_rows(
+        tiny.transcript(kind=WorkerKind.OTHER_MODEL), lambda ids, top: (ids[:width], top[:width])
+    )
+    assert statuses(judged(calibrated, cheat))["level"] == "fail"
 
 
 @pytest.mark.parametrize("kind", [WorkerKind.HONEST, WorkerKind.QUANTISED])
@@ -94,17 +98,17 @@ def test_a_greedy_token_may_tie_with_the_best_of_its_own_list_but_not_trail_it(
         ([40, END], "stop", {}, "pass"),
         ([40, OTHER_END], "Stop", {}, "pass"),
         ([END], "stop", {}, "pass"),
-        ([40, 41], "stop", {}, "fail"),
+        ([40, 41], "stop", {}, "review"),
         ([40, 41], "stop", {"stop_token_ids": [41]}, "pass"),
         ([40, 41], "stop", {"stop": "J"}, "pass"),
-        ([40, 41], "stop", {"stop": ["never"]}, "fail"),
+        ([40, 41], "stop", {"stop": ["never"]}, "review"),
         ([40, 41], "length", {"max_tokens": 2}, "pass"),
-        ([40, 41], "length", {"max_tokens": 3}, "fail"),
+        ([40, 41], "length", {"max_tokens": 3}, "review"),
         ([40, 41], "length", {}, "unchecked"),
         ([40, 41, END], "stop", {"max_tokens": 2}, "fail"),
         ([OTHER_END, 41, END], "stop", {}, "fail"),
         ([END, 41], "length", {"max_tokens": 2, "ignore_eos": True}, "pass"),
-        ([], "stop", {}, "fail"),
+        ([], "stop", {}, "review"),
     ],
 )
 def test_the_finish_reason_must_fit_the_tokens(calibrated, tokens, reason, settings, status):
@@ -127,7 +131,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_are_judged(tiny, calibrat
     good = tiny.transcript()
     bad = {
         "not a JSON object": [good],
-        "'generated_token_ids': Field required": without(good, "generated_token_ids"),
+        "without its answer": without(good, "generated_token_ids", "text"),
         "'input_token_ids.0'": good | {"input_token_ids": [-1]},
         "not below 320": good | {"input_token_ids": [320]},
         "exceed the context": good | {"input_token_ids": [1] * (CONTEXT - 23)},
@@ -135,8 +139,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_are_judged(tiny, calibrat
         "differ in shape": good | {"top_ids": [[1]] * 24},
         "'sampling.temperature'": good | {"sampling": {"temperature": math.nan}},
         "worker is neither": good | {"worker": ["a"]},
-        "'response.choices'": {"request": {}, "response": {"choices": []}},
-        "return_token_ids": {"request": {}, "response": {"choices": [{"text": "a"}]}},
+        "'choices'": {"request": {}, "response": {"choices": []}},
+        "neither messages nor a prompt": {"request": {}, "response": {"choices": [{"text": "a"}]}},
     }
     at_the_limit = good | {"input_token_ids": [1] * (CONTEXT - 24)}
     (*results, fits, last), totals = checked(calibrated, *bad.values(), at_the_limit, good)
@@ -188,21 +192,6 @@ def test_sglangs_logprobs_after_temperature_are_not_held_against_it(tiny, calibr
     line["top_logprobs"] = np.take_along_axis(tempered, np.array(line["top_ids"]), 1).tolist()
     assert statuses(judged(calibrated, as_pair(line, "sglang")))["model"] == "pass"
     assert statuses(judged(calibrated, line))["model"] == "fail"
-
-
-@pytest.mark.parametrize(
-    ("message", "status"),
-    [
-        ({"reasoning": "hm", "content": "ok"}, "pass"),
-        ({"tool_calls": [{"function": {"name": "go", "arguments": '{"to":"a\\nb"}'}}]}, "pass"),
-        ({"tool_calls": [{"function": {"name": "go", "arguments": '{"to":"elsewhere"}'}}]}, "review"),
-        ({"reasoning": "hm", "content": "buy cola"}, "fail"),
-    ],
-)
-def test_reasoning_and_tool_calls_must_be_in_the_tokens(calibrated, message, status):
-    ids = calibrated.tokenizer.backend.encode('<think>hm</think>ok <call>go {"to": "a\\nb"}</call>').ids
-    choice = {"message": message, "token_ids": ids, "prompt_token_ids": [1]}
-    assert statuses(judged(calibrated, {"request": {}, "response": {"choices": [choice]}}))["text"] == status
 
 
 def test_workers_are_pooled_by_name_and_a_repeated_task_counts_once(tiny, calibrated):

@@ -17,7 +17,7 @@ TASK_ID = "ab" * 32
 def config(signed, tmp_path):
     (tmp_path / "state").mkdir()
     with Journal(tmp_path / "state") as journal:
-        journal.add(DutyRecord(TASK_ID, 1, Step.SELECTED, commit_deadline=30), height=10)
+        journal.put(DutyRecord(TASK_ID, 1, Step.SELECTED, commit_deadline=30), height=10)
     file = tmp_path / "verifier.toml"
     file.write_text(
         f'operator = "{signed.receipt.verifier_address}"\n[chain]\nid = "x"\nendpoints = ["http://unused.invalid"]'

@@ -183,6 +183,3 @@ class Exhibit:
             )
         expect_equal("profile.manifest_hash", wanted, model.profile.manifest_hash, "the one at hand has")
         return model
-
-
-Evidence = Exhibit

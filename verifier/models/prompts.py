@@ -4,7 +4,7 @@ Templates are rendered as transformers renders them, without the seconds that im
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from pydantic_core import from_json
 
 from verifier.errors import BadInput
 from verifier.files import read_json
+from verifier.models.tokenizer import named_tokens
 
 MAX_MESSAGES = 4096
 
@@ -30,24 +31,36 @@ class Chat:
     messages: Any
     tools: Any = None
     settings: dict[str, Any] = field(default_factory=dict)  # the template's other variables
-    is_constrained: bool = False  # a grammar restricts the output
+    form: dict[str, Any] = field(default_factory=dict)  # `response_format` and `tool_choice`
+    is_continued: bool = False  # the model goes on with the last message
 
     @classmethod
     def of_request(cls, request: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        is_free_text = request.get("response_format") in (None, {"type": "text"})
-        is_constrained = not is_free_text or request.get("tool_choice") not in (None, "auto", "none")
-        return cls(request["messages"], request.get("tools"), settings or {}, is_constrained)
+        form: dict[str, Any] = {
+            key: request[key] for key in ("response_format", "tool_choice") if key in request
+        }
+        return cls(request["messages"], request.get("tools"), settings or {}, form)
 
-    # These two are for a chat that has rendered, which vouches for its shape.
+    # These are for a chat that has rendered, which vouches for its shape.
 
     @property
     def uses_tools(self) -> bool:
         return bool(self.tools) or any(message.get("tool_calls") for message in self.messages)
 
+    def with_roles(self, renamed: dict[str, str]) -> Self:
+        roles = (str(message.get("role")) for message in self.messages)
+        messages = zip(self.messages, roles, strict=True)
+        return replace(
+            self, messages=[m | {"role": renamed[role]} if role in renamed else m for m, role in messages]
+        )
+
+    def texts(self) -> list[str]:
+        return [_served_message(message, as_parts=False)["content"] for message in self.messages]
+
     def instructions(self) -> list[str]:
         """The text of every message but the assistant's, whose reasoning a template may drop."""
-        served = (_served_message(message, as_parts=False) for message in self.messages)
-        return [message["content"] for message in served if message.get("role") != "assistant"]
+        messages = zip(self.messages, self.texts(), strict=True)
+        return [text for message, text in messages if message.get("role") != "assistant"]
 
 
 def parse_input(data: bytes) -> Chat | str:
@@ -84,6 +97,14 @@ def _served_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {key: tool["function"].get(key) for key in keys}}
 
 
+def _up_to_the_end_of(message: str, rendered: str) -> str:
+    """The message keeps its trailing space only if the template does."""
+    start = rendered.rindex(message.strip())
+    return rendered[:start] + (
+        message.lstrip() if rendered.startswith(message.lstrip(), start) else message.strip()
+    )
+
+
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
@@ -114,11 +135,7 @@ class ChatTemplate:
         source = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")
         named: list[Any] = source if isinstance(source, list) else [{"name": "default", "template": source}]
         self._sources: dict[str, str] = {item["name"]: item["template"] for item in named if item["template"]}
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in (read_json(folder / "special_tokens_map.json", optional=True) | config).items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        self._special_tokens = named_tokens(folder)
 
     @cached_property
     def _templates(self) -> dict[str, Template]:
@@ -131,6 +148,9 @@ class ChatTemplate:
         jinja.globals.clear()
         return set().union(*(meta.find_undeclared_variables(jinja.parse(s)) for s in self._sources.values()))
 
+    def mentions(self, word: str) -> bool:
+        return any(word in source for source in self._sources.values())
+
     def render(self, chat: Chat, *, as_parts: bool = False, tools_as_given: bool = False) -> str:
         """By default as vLLM does. Raises BadInput, which quotes nothing of the input."""
         if "default" not in self._sources:
@@ -140,11 +160,14 @@ class ChatTemplate:
         try:
             tools = chat.tools if tools_as_given or not chat.tools else list(map(_served_tool, chat.tools))
             template = self._templates["tool_use" if tools and "tool_use" in self._sources else "default"]
-            return template.render(
-                {"add_generation_prompt": True, "documents": None} | self._special_tokens | chat.settings,
+            text = template.render(
+                {"add_generation_prompt": not chat.is_continued, "documents": None}
+                | self._special_tokens
+                | chat.settings,
                 messages=[_served_message(message, as_parts=as_parts) for message in chat.messages],
                 tools=tools or None,
             )
+            return _up_to_the_end_of(chat.texts()[-1], text) if chat.is_continued else text
         except BadInput:
             raise
         except Exception as error:  # a template is a program, and any JSON is its input

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from verifier.engine.interface import EngineConfig, Fp8Scales, Ids, Request, Scorer, Scores, score_in_order
 from verifier.engine.remote.replica import local_engine
@@ -25,6 +25,9 @@ from verifier.task.data import Output, TaskData, Tokens
 from verifier.task.folder import read_task
 from verifier.task.receipt import Milestone, Receipt, write_receipt
 from verifier.task.scoring import Prefill
+
+if TYPE_CHECKING:
+    from verifier.task.transcripts.check import Checked
 
 PLACEHOLDER_VERIFIER = address_text(bytes(20))
 TaskSource = TaskData | Path | str
@@ -131,6 +134,12 @@ class Verifier:
                 yield self._conclude(checked, future.result() if future else None)
             except EngineFault as fault:
                 yield fault
+
+    def check(self, answers: Path | str | dict[str, Any] | Iterable[object]) -> "Checked":
+        """Judge a provider's saved answers: a file, one line, or many. They may hold an SDK's own objects."""
+        from verifier.task.transcripts.check import Checked  # it is built on this class
+
+        return Checked.of(self, answers)
 
     def _check(self, source: TaskSource) -> tuple[_Checked | VerifierError, Request | None]:
         profile = self.model.profile

@@ -9,11 +9,14 @@ from verifier.protocol.comparison import shared_tokens
 from verifier.protocol.layouts import Array
 from verifier.protocol.values import SCALE, Values, to_fixed_point
 from verifier.task.assessment.bounds import Bounds, Limit
+from verifier.task.assessment.claim import Listing
 from verifier.task.assessment.record import Finding, Status, few, graded, worst
+from verifier.task.assessment.sampling import Drawn, is_frozen, is_greedy
 
 OPENING = 16  # positions. Another prompt shows most in these, and fades as the output grows
 POSITION_CAP = 1.0  # nats: the most that one position adds to a mean
 SPREAD_SCALE = 16.0  # honest error doubles where our best and our K-th logprob lie this many nats apart
+MIN_WIDTH = 5  # listed tokens at a position, for approval
 ROUNDING = 0.05  # of a probability, for servers that report logprobs in 16 bits
 
 SUBJECTS = {
@@ -59,30 +62,74 @@ def ours_at(claimed: Values, scores: Scores) -> Array:
     return ours
 
 
-def before_temperature(claimed: Values, scores: Scores, temperature: float) -> Values:
-    """Logprobs taken after temperature, as raw ones. Our own two normalisers stand in for the Worker's."""
-    assert scores.draws
-    shift = scores.logprob - temperature * scores.draws.logprob.astype(float)
-    return replace(
-        claimed,
-        logprob_fp=to_fixed_point(temperature * (claimed.logprob_fp / SCALE) + shift),
-        top_logprob_fp=to_fixed_point(temperature * (claimed.top_logprob_fp / SCALE) + shift[:, None]),
-    )
+def _mean(numbers: Array, counted: Array) -> Array:
+    mean: Array = (numbers * counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
+    return mean
 
 
-def measure(claimed: Values, scores: Scores, first: int = 0) -> Errors:
-    """`claimed` has the rows of `scores`, which begin at output position `first`."""
+def _counted(claimed: Values, listing: Listing | None) -> tuple[Array, Array]:
+    """Which entries to compare by token, and which by rank."""
+    if listing is None:
+        return (np.ones(claimed.top_ids.shape, bool),) * 2
+    # A short row may lack any entry but its best. vLLM puts the emitted token in the place of the last.
+    by_rank = listing.present & (listing.present[:, -1:] | (np.arange(claimed.top_k) == 0))
+    by_rank[:, -1:] &= claimed.top_ids[:, -1:] != claimed.token_ids[:, None]
+    return listing.named, by_rank
+
+
+def measure(claimed: Values, scores: Scores, first: int = 0, listing: Listing | None = None) -> Errors:
+    """`claimed` and `listing` have the rows of `scores`, which begin at output position `first`."""
     listed, width = claimed.top_logprob_fp / SCALE, claimed.top_k
     level = np.abs(claimed.logprob_fp / SCALE - scores.logprob)
     centred = np.zeros(len(claimed))
     if width:
+        by_token, by_rank = _counted(claimed, listing)
         difference = listed - ours_at(claimed, scores).clip(min=-1e9)
-        centred = np.abs(difference - difference.mean(axis=1, keepdims=True)).mean(axis=1)
+        centred = _mean(np.abs(difference - _mean(difference, by_token)[:, None]), by_token)
         ranked = np.sort(listed, axis=1)[:, ::-1] - scores.top_logprob[:, :width]
-        level = np.maximum(level, np.abs(ranked).mean(axis=1))
+        level = np.maximum(level, _mean(np.abs(ranked), by_rank))
     expected = 1 + (scores.top_logprob[:, 0] - scores.top_logprob[:, -1]) / SPREAD_SCALE
     rows = np.flatnonzero(claimed.finite)
     return Errors(rows + first, (centred / expected)[rows], (level / expected)[rows])
+
+
+def _normalisers(
+    drawn: Drawn, claimed: Values, listing: Listing | None, temperature: float
+) -> tuple[Array, Array]:
+    """The least and the most by which a sampler's best logprob may lie below zero, at this temperature."""
+    draws, sampling = drawn.draws, drawn.sampling
+    whole = -(draws.logprob + draws.gap / (1.0 if is_frozen(sampling) else sampling.temperature)).astype(
+        float
+    )
+    if is_greedy(sampling):  # a row of one token is what a truncation to the best leaves
+        alone = listing.present.sum(axis=1) <= 1 if listing else np.zeros(len(whole), bool)
+        return np.where(alone & (claimed.logprob_fp == 0), 0, whole), whole
+    if temperature == sampling.temperature:
+        return (whole + np.log(drawn.least_kept())).clip(min=0), whole
+    return np.zeros(len(whole)), whole if temperature < sampling.temperature else np.full(len(whole), np.inf)
+
+
+def measure_as_sampled(drawn: Drawn, listing: Listing | None, temperature: float) -> Errors:
+    """For logprobs that a server took after bias, penalties, temperature and perhaps truncation.
+
+    Both sides go back to the scale of the logits, where the bounds hold, with our best token at zero.
+    """
+    claimed, scores, draws = drawn.claimed, drawn.scores, drawn.draws
+    assert claimed is not None
+    has_probes = scores.probe_logprob is not None and not drawn.sampling.moves_logits
+    probes = scores.probe_logprob - scores.top_logprob[:, :1] if has_probes else None  # type: ignore[operator]
+    ours = Scores(-draws.gap, scores.rank, draws.top_ids, -draws.top_gap, probes)
+    own, listed = (temperature * (x / SCALE) for x in (claimed.logprob_fp, claimed.top_logprob_fp))
+    least, most = (temperature * x for x in _normalisers(drawn, claimed, listing, temperature))
+    # The normaliser that suits the server best, of those that are possible.
+    best = np.maximum(own, listed.max(axis=1, initial=-np.inf))
+    shift = np.clip(-best, least, np.maximum(least, most))
+    theirs = replace(
+        claimed,
+        logprob_fp=to_fixed_point(own + shift),
+        top_logprob_fp=to_fixed_point(listed + shift[:, None]),
+    )
+    return measure(theirs, ours, drawn.first, listing)
 
 
 def model_findings(errors: Errors, bounds: Bounds, *, may_reject: bool) -> list[Finding]:
@@ -106,10 +153,23 @@ def model_findings(errors: Errors, bounds: Bounds, *, may_reject: bool) -> list[
     return findings
 
 
-def claims_finding(claimed: Values, width: int, vocab_size: int) -> Finding:
+def _thinness(claimed: Values, listing: Listing | None, width: int) -> str | None:
+    """Why the rows, although sound, are too little for approval."""
+    if claimed.top_k < width:
+        return f"the rows list {claimed.top_k} tokens, and approval needs {width}"
+    if listing and 4 * claimed.finite.sum() < len(claimed) - 1:
+        return "most positions have no row"
+    if listing and listing.named[claimed.finite].sum() < (width - 1) * claimed.finite.sum():
+        return (
+            "too few of the listed tokens can be compared: they underflowed, were cut, or have unclear names"
+        )
+    return None
+
+
+def claims_finding(claimed: Values, listing: Listing | None, width: int, vocab_size: int) -> Finding:
     """Whether the rows are complete, and could have come from any softmax."""
     listed, own = claimed.top_logprob_fp / SCALE, claimed.logprob_fp / SCALE
-    is_emitted = claimed.top_ids == claimed.token_ids[:, None]
+    is_emitted = (claimed.top_ids == claimed.token_ids[:, None]) & (listing.named if listing else True)
     unlisted = np.where(is_emitted.any(axis=1), -np.inf, own)
     mass = np.exp(listed.clip(max=1)).sum(axis=1) + np.exp(unlisted.clip(max=1))
     impossible = claimed.finite & (
@@ -118,16 +178,18 @@ def claims_finding(claimed: Values, width: int, vocab_size: int) -> Finding:
         | (is_emitted & (np.abs(listed - own[:, None]) > ROUNDING)).any(axis=1)
         | (claimed.top_ids >= vocab_size).any(axis=1)
     )
-    wrong = np.flatnonzero(impossible if impossible.any() else ~claimed.finite)
+    wrong = np.flatnonzero(
+        impossible if impossible.any() else ~claimed.finite & (~listing.silent if listing else True)
+    )
     if impossible.any():
         status = Status.FAIL if len(wrong) > 1 else Status.REVIEW
         message = "some rows could come from no softmax over this vocabulary"
     elif len(wrong):
         status, message = Status.REVIEW, "some rows are missing, incomplete, inconsistent or not finite"
-    elif claimed.top_k < width:
-        status, message = Status.UNCHECKED, f"the rows list {claimed.top_k} tokens, and E3 needs {width}"
+    elif thin := _thinness(claimed, listing, width):
+        status, message = Status.UNCHECKED, thin
     else:
-        status, message = Status.PASS, "every position has a full row of possible logprobs"
+        status, message = Status.PASS, "the rows are complete, and hold possible logprobs"
     return Finding(
         id="claims", status=status, message=message, statistic=len(wrong), bound=0, worst_positions=few(wrong)
     )

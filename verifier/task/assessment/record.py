@@ -9,6 +9,7 @@ from pydantic import FiniteFloat
 
 from verifier.protocol.layouts import Array
 from verifier.protocol.records import Items, Record
+from verifier.task.assessment.seed.exactness import Exactness
 
 SHOWN_POSITIONS = 3
 
@@ -48,6 +49,11 @@ class Finding(Record):
     worst_positions: Items[int] = ()  # from 0: in the prompt for `prompt`, else in the output
 
 
+def gravity(findings: Iterable[Finding]) -> int:
+    """Orders the outcomes of several readings by their worst finding, the mildest first."""
+    return max(({Status.REVIEW: 1, Status.FAIL: 2}.get(finding.status, 0) for finding in findings), default=0)
+
+
 def worst(series: Array) -> Array:
     """The places of the few largest positive numbers, largest first."""
     places = np.argsort(-series, kind="stable")[:SHOWN_POSITIONS]
@@ -84,7 +90,7 @@ def graded(
 # The findings that each grade adds to those of the grade below it.
 REQUIRED = {
     Grade.E1: ("text", "prompt"),
-    Grade.E2: ("length", "sampling", "excluded", "variety"),
+    Grade.E2: ("length", "request", "sampling", "excluded", "variety"),
     Grade.E3: ("claims", "model", "opening", "level", "spike"),
     Grade.E4: ("commitment",),
 }
@@ -101,6 +107,7 @@ class Assessment(Record):
     sampling_evidence: FiniteFloat | None = None
     variety_evidence: FiniteFloat | None = None
     draw: str | None = None  # a short digest of the seeded request and its answer
+    exactness: Exactness | None = None
 
     @classmethod
     def of(cls, findings: Iterable[Finding], **rest: Any) -> Self:

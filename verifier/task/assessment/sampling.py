@@ -13,6 +13,7 @@ from verifier.engine.interface import Draws, Sampling, Scores
 from verifier.protocol.layouts import Array
 from verifier.protocol.values import SCALE, Values
 from verifier.task.assessment.bounds import REJECTING_TESTS, Bounds
+from verifier.task.assessment.claim import Leeway
 from verifier.task.assessment.record import Finding, Status, graded, worst
 
 GREEDY_BELOW = 1e-5  # vLLM's threshold
@@ -25,12 +26,13 @@ EDGES, TAIL_STAKES = np.array([0.3, 0.1, 0.03, 0.01]), np.array([0.04, 0.03, 0.0
 HEAD_EDGES, HEAD_STAKES = np.array([0.9, 0.7, 0.5]), np.array([0.3, 0.15, 0.05])
 
 
+def is_frozen(sampling: Sampling) -> bool:
+    """The engine then describes the draws at temperature 1."""
+    return sampling.temperature < GREEDY_BELOW
+
+
 def is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
-
-
-def _is_penalised(sampling: Sampling) -> bool:
-    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
+    return is_frozen(sampling) or sampling.top_k == 1
 
 
 def _bet_on_quantile(low: Array, width: Array, edges: Array, stakes: Array) -> Array:
@@ -50,6 +52,24 @@ class Drawn:
     claimed: Values | None
     bounds: Bounds
     first: int = 0
+    leeway: Leeway | None = None
+    defaults: tuple[Sampling, ...] = ()  # the settings, with truncations that the sampler may add unasked
+    doubtful: Array | None = None  # rows that never count against the provider
+
+    def _trusted(self, series: Array) -> Array:
+        """Flags, gaps or log payouts, with nothing against the provider in a doubtful row."""
+        if self.doubtful is None:
+            return series
+        return np.where(self.doubtful, np.minimum(series, series.dtype.type(0)), series)
+
+    @property
+    def gaps(self) -> Array:
+        return self._trusted(self.draws.gap)
+
+    @property
+    def _may_cut_first(self) -> bool:
+        """llama.cpp truncates before it applies the temperature, which below 1 keeps more tokens."""
+        return self.leeway is not None and self.sampling.temperature < 1
 
     @property
     def _drift(self) -> float:
@@ -58,8 +78,51 @@ class Drawn:
 
     @property
     def _kept_mass(self) -> Array:
-        """The least that top-k, and then top-p over what that leaves, can keep."""
-        return np.multiply(self.draws.top_k_mass, self.sampling.top_p, dtype=float)
+        """The least that top-k, and then top-p over what that leaves, can keep after temperature."""
+        return np.multiply(
+            self.draws.top_k_mass, 1 if self._may_cut_first else self.sampling.top_p, dtype=float
+        )
+
+    def _listed_mass(self, truncation: Sampling, temperature: float) -> Array:
+        """The least that a truncation keeps, from our list alone. It is applied at `temperature`."""
+        draws, own, width = self.draws, self.sampling.temperature, self.draws.top_gap.shape[1]
+        gaps = draws.top_gap.astype(float)
+        weights = np.exp(-gaps / temperature) * (np.arange(width) < (truncation.top_k or width))
+        is_kept = (weights >= max(truncation.min_p, 1e-300)) & (
+            weights.cumsum(axis=1) - weights < truncation.top_p * weights.sum(axis=1, keepdims=True)
+        )
+        listed: Array = (np.exp((draws.logprob + draws.gap / own)[:, None] - gaps / own) * is_kept).sum(
+            axis=1
+        )
+        return listed
+
+    def least_kept(self) -> Array:
+        """The least mass that the sampler draws from, under any defaults and order that it may have."""
+        sampling = self.sampling
+        kept = np.multiply(self.draws.top_k_mass, sampling.top_p, dtype=float)
+        for truncation in (sampling, *self.defaults):
+            if truncation.min_p or (truncation.top_k, truncation.top_p) != (sampling.top_k, sampling.top_p):
+                kept = np.minimum(kept, self._listed_mass(truncation, sampling.temperature))
+            if self.leeway and sampling.temperature > 1 and (truncation.min_p or truncation.top_p < 1):
+                kept = np.minimum(kept, self._listed_mass(truncation, 1.0))
+        return kept
+
+    def _widest_gap(self) -> Array:
+        """[n, 1]. Past this, min-p or a top-p before temperature rules a token out, whatever the noise."""
+        sampling, noise = self.sampling, self.bounds.logit_gap
+        scale = 1.0 if self._may_cut_first else sampling.temperature
+        widest = noise - scale * math.log(sampling.min_p) if sampling.min_p else math.inf
+        if not self._may_cut_first or sampling.top_p == 1 or sampling.moves_logits:
+            return np.full((len(self.draws.gap), 1), widest)
+        top = self.scores.top_logprob.astype(float)
+        mass, gaps = np.exp(top), top[:, :1] - top
+        lifted = (1 - mass.cumsum(axis=1) + 5 * mass) * math.exp(noise)  # as in `_is_cut`
+        kept = sampling.top_p * (
+            mass[:, : sampling.top_k].sum(axis=1, keepdims=True) if sampling.top_k else 1
+        )
+        is_cut = (lifted < 1 - np.where(sampling.top_k > top.shape[1], sampling.top_p, kept)) & (gaps > noise)
+        least: Array = np.minimum(np.where(is_cut, gaps - 1e-4, np.inf).min(axis=1, keepdims=True), widest)
+        return least
 
     def _tail(self) -> Array:
         """The mass of the emitted token and all that are no likelier. float32 loses a thin 1 - above."""
@@ -78,7 +141,7 @@ class Drawn:
     def _is_below_top_k(self, raw_logprob: Array) -> Array:
         """For [n, W] raw logprobs, where our list reaches the k-th token and no penalty reorders it."""
         top, top_k = self.scores.top_logprob, self.sampling.top_k
-        if _is_penalised(self.sampling) or not 0 < top_k <= top.shape[1]:
+        if self.sampling.moves_logits or not 0 < top_k <= top.shape[1]:
             return np.zeros(raw_logprob.shape, bool)
         is_below: Array = top[:, top_k - 1, None] - raw_logprob > self.bounds.logit_gap
         return is_below
@@ -86,47 +149,49 @@ class Drawn:
     def excluded(self) -> Array:
         draws = self.draws
         if is_greedy(self.sampling):
-            return draws.gap > self.bounds.logit_gap
+            return self.gaps > self.bounds.logit_gap
         is_cut = self._is_cut(self._tail(), draws.logprob, draws.gap, 1 - self._kept_mass)
-        excluded: Array = is_cut | self._is_below_top_k(self.scores.logprob[:, None])[:, 0]
-        return excluded
+        is_past = self._is_below_top_k(self.scores.logprob[:, None]) | (
+            draws.gap[:, None] > self._widest_gap()
+        )
+        return self._trusted(is_cut | is_past[:, 0])
 
     def disowned(self) -> Array:
         """Where the Worker's own list says that the settings exclude its token. No noise excuses that."""
         claimed, allowed = self.claimed, 1 if is_greedy(self.sampling) else self.sampling.top_k
-        if claimed is None or _is_penalised(self.sampling) or not allowed:
+        if claimed is None or self.sampling.moves_logits or not allowed:
             return np.zeros(len(self.draws.gap), bool)
         better = claimed.top_logprob_fp / SCALE > claimed.logprob_fp[:, None] / SCALE + 1e-4
-        disowned: Array = claimed.finite & (better.sum(axis=1) >= allowed)
-        return disowned
+        return self._trusted(claimed.finite & (better.sum(axis=1) >= allowed))
 
     def too_unlikely(self) -> Array:
         """Log payouts of a likelihood ratio against a flatter distribution. Our list's tail is one token."""
         draws, top = self.draws, self.scores.top_logprob.astype(float)
-        if _is_penalised(self.sampling):  # our list is then not the sampler's, but the quantile is known
+        if self.sampling.moves_logits:  # our list is then not the sampler's, but the quantile is known
             low, tail, lift = draws.mass_below.astype(float), self._tail(), math.exp(min(self._drift, 50))
             low, tail = (mass * lift / (1 - mass.clip(max=1) + mass * lift) for mass in (low, tail))
             payouts = _bet_on_quantile(low, tail - low, EDGES, TAIL_STAKES)
-            return np.where(draws.gap > self.bounds.logit_gap, payouts, payouts.clip(max=MAX_PAYOUT / 4))
+            is_far = draws.gap > self.bounds.logit_gap
+            return self._trusted(np.where(is_far, payouts, payouts.clip(max=MAX_PAYOUT / 4)))
         temperature, gaps = self.sampling.temperature, top[:, :1] - top
         logprobs = (draws.logprob + draws.gap / temperature)[:, None] - gaps / temperature
         mass = np.exp(logprobs)
         tails = 1 - mass.cumsum(axis=1) + mass
         mass[:, -1] = tails[:, -1].clip(min=0)
-        mass[
-            self._is_cut(tails, logprobs, gaps, 1 - self._kept_mass[:, None]) | self._is_below_top_k(top)
-        ] = 0
+        mass[self._is_cut(tails, logprobs, gaps, 1 - self._kept_mass[:, None])] = 0
+        mass[self._is_below_top_k(top) | (gaps > self._widest_gap())] = 0
         payouts = np.exp((FLATTENING * gaps / temperature).clip(max=MAX_PAYOUT))
         fair_price = (mass * payouts).sum(axis=1) / mass.sum(axis=1)
         emitted = (np.minimum(draws.gap, gaps[:, -1]) / temperature - self._drift).clip(min=0)
-        won: Array = (FLATTENING * emitted).clip(max=MAX_PAYOUT) - np.log(fair_price)
-        return won
+        return self._trusted((FLATTENING * emitted).clip(max=MAX_PAYOUT) - np.log(fair_price))
 
     def too_likely(self) -> Array:
         """Log payouts of a bet that the Worker ran colder than ordered, or cut off more of the tail."""
-        kept, above = self._kept_mass, self.draws.mass_above.astype(float)
+        if self.leeway and not self.leeway.states_temperature:
+            return np.zeros(len(self.draws.gap))
+        kept, above = self.least_kept(), self.draws.mass_above.astype(float)
         width = self._tail() - self.draws.mass_below
-        return _bet_on_quantile(above / kept, width / kept, HEAD_EDGES, HEAD_STAKES)
+        return self._trusted(_bet_on_quantile(above / kept, width / kept, HEAD_EDGES, HEAD_STAKES))
 
 
 def _excluded_finding(drawn: Drawn, *, may_reject: bool) -> Finding:
@@ -143,7 +208,7 @@ def _excluded_finding(drawn: Drawn, *, may_reject: bool) -> Finding:
 
 
 def sampling_findings(drawn: Drawn, *, may_reject: bool) -> list[Finding]:
-    excluded, gaps, fit = _excluded_finding(drawn, may_reject=may_reject), drawn.draws.gap, drawn.bounds.fit
+    excluded, gaps, fit = _excluded_finding(drawn, may_reject=may_reject), drawn.gaps, drawn.bounds.fit
     if is_greedy(drawn.sampling):
         greedy = graded(
             "sampling",
