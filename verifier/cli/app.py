@@ -21,6 +21,7 @@ from verifier.cli import (
     keys,
     mcp,
     operator,
+    probe,
     profile,
     run,
     run_task,
@@ -40,6 +41,7 @@ app.command("demo")(demo.demo)
 app.command("run")(run.run)
 app.command("run-task")(run_task.run_task)
 app.command("check")(check.check)
+app.command("probe")(probe.probe)
 app.command("audit")(audit.audit)
 app.command("trace")(trace.trace)
 app.command("mcp")(mcp.mcp)
