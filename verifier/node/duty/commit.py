@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -29,7 +30,8 @@ from verifier.protocol.messages import VerifyCommit, builder_bitmap, result_comm
 from verifier.protocol.values import verifier_value_root
 from verifier.task.receipt import pack_values
 
-_TRIAL_BLOCKS = 3  # that the Builders get before we name them, however late we came
+_READ_SECONDS = 2
+_TRIAL_SECONDS = 30  # that a Builder which is still sending gets before we name it, however late we came
 
 
 class ForeignCommit(Exception):
@@ -43,14 +45,15 @@ class _Deliberation:
         self._scoring, self._duty, self._evidence = scoring, scoring.duty, scoring.evidence
         self._background = background
         self._phase = CommitPhase(scoring.duty)
-        self._began_at = scoring.duty.services.clock.height
+        self._has_read = False
+        self._began_at = time.monotonic()
         self._served: dict[str, bool] = {}  # by Builder, from the survey
         self._survey: asyncio.Task[None] | None = None
         self._sending: asyncio.Task[None] | None = None
 
     async def should_commit(self) -> bool:
         duty, now = self._duty, self._situation()
-        if now.can_commit or now.report or now.time > Time.EARLY:
+        if not self._has_read or now.can_commit or now.report or now.time > Time.EARLY:
             await self._read_the_chain()
             now = self._situation()
         peers = self._phase.peers
@@ -74,9 +77,14 @@ class _Deliberation:
         self._duty.changed.fire()
 
     async def _read_the_chain(self) -> None:
+        """A slow endpoint must not use up the window, so we go by what was last seen."""
         duty = self._duty
-        with suppress(Unavailable):
-            await self._phase.read()
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(
+                max(_READ_SECONDS, duty.services.clock.seconds_until(duty.deadline) / 8)
+            ):
+                await self._phase.read()
+            self._has_read = True
         if commit := self._phase.commits.get(duty.operator):
             await note_commit(duty, commit)
         await note_report(duty, self._phase.reports.values())
@@ -93,27 +101,32 @@ class _Deliberation:
         if scoring.unscorable:
             return Data.UNSCORABLE
         lacking = [name for name in ("output", "tokens", "values") if getattr(evidence, name) is None]
-        is_fresh = self._duty.services.clock.height < self._began_at + _TRIAL_BLOCKS
-        if lacking and is_fresh and not any(name in evidence.problems for name in lacking):
+        if lacking and self._is_on_trial() and not any(name in evidence.problems for name in lacking):
             return Data.AWAITED
         if not (evidence.output and evidence.tokens):
             return Data.LACKING
         return Data.FLAWED if lacking or scoring.not_the_decode else Data.SOUND
+
+    def _is_on_trial(self) -> bool:
+        """In seconds, since the height leaps after an outage."""
+        duty = self._duty
+        window = (duty.deadline - (duty.record.selected_height or 0)) * duty.services.clock.block_seconds
+        return time.monotonic() - self._began_at < min(_TRIAL_SECONDS, window / 3)
 
     def _failed(self) -> list[int]:
         """Places of the Builders that did not serve us. One that is still silent is among them."""
         return [place for place, name in enumerate(self._duty.record.builders) if not self._served.get(name)]
 
     def _situation(self) -> Situation:
-        record, time = self._duty.record, self._time()
+        record, now = self._duty.record, self._time()
         is_surveyed = self._survey and (
             len(self._served) == len(record.builders)
-            or (time == Time.LAST_CALL and any(self._served.values()))
+            or (now == Time.LAST_CALL and any(self._served.values()))
         )
         kind = Action.REPORT if record.report == every_builder(self._duty) else Action.REPORT_THE_FAILED
         return Situation(
             self._data(),
-            time,
+            now,
             can_commit=self._scoring.values is not None,
             report=kind if record.report else None,
             report_landed=record.report_height is not None,
@@ -151,8 +164,6 @@ async def commit_or_report(duty: Duty, scoring: Scoring) -> None:
     if duty.record.signed_commit:
         return
     async with Background() as background:
-        if commit := await duty.ask_row(duty.services.chain.commit, duty.operator):
-            await note_commit(duty, commit)
         background.start(duty.retry(lambda: scoring.run(duty.deadline), "scoring", "engine"))
         deliberation = _Deliberation(scoring, background)
         while True:

@@ -59,9 +59,11 @@ class Delivery(Generic[Message]):
                 if row := await duty.ask_row(on_chain, duty.operator):
                     return row
 
-    @property
-    def _is_of_use(self) -> bool:
-        return not self.duty.services.clock.is_past(self.message.expiry_height)
+    async def _until_of_use(self) -> None:
+        """Past the deadline that is for ever, unless the height turns out to be false."""
+        clock = self.duty.services.clock
+        while clock.is_past(self.message.expiry_height):
+            await clock.tick()
 
     async def _relay(self) -> None:
         """One Builder at a time, and another whenever two blocks pass without it landing."""
@@ -71,8 +73,7 @@ class Delivery(Generic[Message]):
             return await self.by_builder(builder, under_current_key(duty, self.message))
 
         for builder in cycle(sorted(builders, key=lambda builder: builder != duty.announcer)):
-            if not self._is_of_use:
-                return
+            await self._until_of_use()
             try:
                 await services.builders.first(
                     builders, submit, prefer=builder, delay=services.clock.block_seconds
@@ -90,10 +91,11 @@ class Delivery(Generic[Message]):
             if clock.height >= self._rescue_at:
                 break
             await clock.tick()
-        if self._is_of_use:
-            duty.log("sending it ourselves", logging.WARNING, message=self.name)
-            duty.services.metrics.rescues.labels(self.name).inc()
-        while self._is_of_use:
+        await self._until_of_use()
+        duty.log("sending it ourselves", logging.WARNING, message=self.name)
+        duty.services.metrics.rescues.labels(self.name).inc()
+        while True:
+            await self._until_of_use()
             try:
                 await self.by_transaction(under_current_key(duty, self.message))
                 await clock.tick()

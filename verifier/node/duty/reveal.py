@@ -18,6 +18,7 @@ from verifier.node.duty.state import Duty
 from verifier.node.journal.record import Step
 from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
 from verifier.node.policy import decision_height
+from verifier.protocol.judgment import judge
 from verifier.protocol.result import Result, build_result
 from verifier.protocol.values import Values
 from verifier.task.receipt import pack_values, unpack_values
@@ -155,7 +156,8 @@ async def _make_again(duty: Duty, landed: ResultReceiptState) -> None:
     if not (assignment and assignment.reveal_deadline_height and await duty.blob(OWN_VALUES)):
         return
     await read_selection(duty)
-    await duty.save(reveal_deadline=assignment.reveal_deadline_height)
+    verdict = judge(landed.metric_summary, duty.profile.metrics, duty.profile.verification_thresholds)
+    await duty.save(reveal_deadline=assignment.reveal_deadline_height, verdict=verdict)
     compared = await compare_stored(duty) or await _compare(duty, None)
     if compared.result.metric_root == landed.metric_root:
         lacking = _NO_VALUES if compared.worker is None else None

@@ -14,6 +14,7 @@ from verifier.task.pipeline import Verifier
 from verifier.task.scoring import Prefill
 
 LAST = 2**62  # the deadline of work that no duty waits for
+_ASSESSMENT_TRIES = 3
 
 
 @dataclass
@@ -41,10 +42,10 @@ class Scoring:
             return
         patience = duty.services.clock.seconds_until(duty.deadline) / 4
         await duty.until(lambda: evidence.is_settled("values"), patience)
-        # For the vote, only the first try carries the assessment's extras, so a fault in them cannot cost it.
-        tries = count()
+        # Only the first tries carry the assessment's extras, so that a fault in them costs no vote.
+        tries, with_extras = count(), _ASSESSMENT_TRIES if deadline == LAST else 1
         await duty.retry(
-            lambda: self._score(verifier, prefill, deadline, with_extras=deadline == LAST or not next(tries)),
+            lambda: self._score(verifier, prefill, deadline, next(tries) < with_extras),
             "scoring",
             "engine",
         )

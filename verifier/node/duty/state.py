@@ -21,7 +21,7 @@ from verifier.protocol.profile import Profile
 
 T = TypeVar("T")
 _WRITE_SECONDS = 2  # after which a duty goes on without the disk
-_FORGOTTEN_BLOCKS = 200  # for which no endpoint has had the Task, past its last deadline
+_FORGOTTEN_SECONDS = 60  # for which no endpoint must have had a Task whose deadlines have passed
 
 
 class Duty:
@@ -42,8 +42,9 @@ class Duty:
         self._wanted = self._stored = record
         self._passages: list[Passage] = []  # these two hold what the journal lacks
         self._blobs: dict[str, bytes | None] = {}
+        self._held: dict[str, bytes | None] = {}  # a reveal must not queue behind a write that hangs
         self._disk_fails = False
-        self._absent_since: int | None = None
+        self._absent_since: float | None = None
 
     @property
     def facts(self) -> TaskFacts:
@@ -114,17 +115,16 @@ class Duty:
             self._absent_since = None
             return task
         if self._absent_since is None:
-            self._absent_since = self.services.clock.height
+            self._absent_since = time.monotonic()
             self.log("no endpoint has the Task just now; the duty goes on", logging.WARNING)
-        self._absent_since = min(self._absent_since, self.services.clock.height)
         return Task()
 
     @property
     def is_forgotten(self) -> bool:
-        """The Task has long been absent, and every deadline that we stored is long past."""
+        """The Task has long been absent, and every deadline that we stored has surely passed."""
         last = max(self.record.assignment_deadline or 0, self.record.verify_deadline or 0, self.deadline)
-        since = self._absent_since
-        return since is not None and self.services.clock.is_past(max(since, last) + _FORGOTTEN_BLOCKS)
+        absent_for = time.monotonic() - self._absent_since if self._absent_since else 0
+        return absent_for > _FORGOTTEN_SECONDS and self.services.clock.is_past(last)
 
     async def reach(
         self, step: Step, detail: str = "", blobs: Mapping[str, bytes | None] = {}, **changes: Any
@@ -142,6 +142,7 @@ class Duty:
 
     async def save(self, blobs: Mapping[str, bytes | None] = {}, **changes: Any) -> None:
         self._blobs |= blobs
+        self._held |= blobs
         self._wanted = replace(self._wanted, **changes)
         self.changed.fire()
         try:
@@ -155,9 +156,10 @@ class Duty:
         return self._stored is self._wanted
 
     async def blob(self, name: str) -> bytes | None:
-        if name in self._blobs:
-            return self._blobs[name]
-        return await self.services.on_disk(self.services.journal.blob, self.record, name)
+        if name not in self._held:
+            stored = await self.services.on_disk(self.services.journal.blob, self.record, name)
+            self._held.setdefault(name, stored)
+        return self._held[name]
 
     async def keep_stored(self) -> None:
         """Runs beside the duty, and gives the journal each change until it has taken it."""
