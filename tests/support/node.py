@@ -13,7 +13,7 @@ import numpy as np
 
 from support.waiting import until
 from verifier.devnet.chain.params import Params
-from verifier.devnet.commit import Worker
+from verifier.devnet.commit import Generation, Worker, commit_task
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import write_node
 from verifier.devnet.peers import Script
@@ -26,6 +26,7 @@ from verifier.node.journal.views import duty_status
 from verifier.node.keys import Keyring
 from verifier.node.settings import load_settings
 from verifier.node.startup import open_node
+from verifier.protocol.generation import FinishReason
 from verifier.task.data import TaskData
 
 PARAMS = Params(
@@ -121,6 +122,28 @@ class Rig:
 
     def task(self, sort=Sort.HONEST):
         return make_task(self.verifier, self.worker, sort, self._random)
+
+    def greedy_task(self, prompt=b"an honest prompt", ordered=None):
+        """Each token is the model's first choice. It is honest unless the user `ordered` another prompt."""
+        verifier, prompt, generated = self.verifier, np.array(list(prompt), np.uint32), [65][len(prompt) :]
+
+        def scored(tokens):
+            prefill = verifier.prefill(prompt, np.array(tokens, np.uint32))
+            return prefill.values(verifier.scorer.submit(prefill.request).result())
+
+        for _ in range(12):
+            generated.append(int(scored([*generated, 0]).top_ids[-1, 0]))
+        generation = Generation(
+            input=ordered or verifier.tokenizer.decode(prompt).encode(),
+            prompt_ids=prompt,
+            generated_ids=generated,
+            values=scored(generated),
+            output=verifier.tokenizer.output_text(generated).encode(),
+            finish_reason=FinishReason.MAX_OUTPUT_TOKENS,
+            max_output_tokens=len(generated),
+            is_chat=False,
+        )
+        return commit_task(generation, verifier.model.profile, self.worker)
 
     def assign(self, sort=Sort.HONEST, peers=("vote", "vote"), withheld=(), **script):
         """Each of `peers` is an action, which `script` completes, or a whole Script."""

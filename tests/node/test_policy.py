@@ -1,0 +1,79 @@
+"""The decision to commit, report or wait, in every situation that it can be asked about."""
+
+from itertools import product
+
+import pytest
+
+from verifier.node.policy import (
+    Action,
+    Data,
+    Peers,
+    Situation,
+    Time,
+    decide,
+    decision_height,
+    last_call_height,
+    rescue_height,
+)
+
+REPORTS = Action.REPORT, Action.REPORT_THE_FAILED
+
+
+def situations():
+    for *parts, committed, reported, reported_all in product(
+        Data, Time, (False, True), (None, *REPORTS), (False, True), (None, False, True), *[range(3)] * 3
+    ):
+        now = Situation(*parts)
+        has_tokens = now.data != Data.LACKING
+        is_possible = (has_tokens or not now.can_commit) and (now.report or not now.report_landed)
+        if is_possible and committed + reported <= 2 and reported_all <= reported:
+            yield now, (peers := Peers(3, committed, reported, reported_all)), decide(now, peers)
+
+
+def test_we_commit_only_to_values_that_we_have():
+    assert not [now for now, _, action in situations() if action == Action.COMMIT and not now.can_commit]
+
+
+def test_we_report_once_and_never_name_a_builder_that_served_us():
+    for now, peers, action in situations():
+        assert not (action in REPORTS and (now.report or now.data == Data.AWAITED))
+        assert not (action == Action.REPORT and now.data == Data.SOUND)
+        if action == Action.REPORT_THE_FAILED:
+            assert now.builders_failed and peers.reported == 2
+
+
+def test_we_never_void_a_report_that_is_confirmed():
+    for now, peers, action in situations():
+        if now.report == Action.REPORT and now.report_landed and peers.reported_all:
+            assert action == Action.WAIT
+
+
+def test_bad_data_is_committed_to_only_beside_a_peers_commit():
+    for now, peers, action in situations():
+        if action == Action.COMMIT and now.data != Data.SOUND:
+            assert peers.committed == 2 or (peers.committed and now.time == Time.LAST_CALL)
+
+
+def test_at_the_last_call_we_take_the_safe_conduct_wherever_there_is_one():
+    for now, peers, action in situations():
+        if now.time == Time.LAST_CALL and now.can_commit and peers.committed and now.data != Data.AWAITED:
+            is_excused = now.report == Action.REPORT and now.report_landed and peers.reported_all
+            assert action == Action.COMMIT or is_excused
+
+
+def test_a_larger_round_needs_two_thirds():
+    assert [Peers(6, committed=count).back_a_commit for count in (2, 3)] == [False, True]
+    assert [Peers(6, committed=count).rule_out_a_report for count in (2, 3)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("window", "block_seconds", "decision", "last_call"),
+    [(600, 0.5, 540, 584), (20, 1.25, 13, 16), (10, 1.25, 6, 8), (100_000, 5, 99_980, 99_990)],
+)
+def test_margins_fit_the_window(window, block_seconds, decision, last_call):
+    assert decision_height(0, window, block_seconds) == decision
+    assert last_call_height(0, window, block_seconds) == last_call
+
+
+def test_builders_get_less_time_to_relay_as_the_deadline_nears():
+    assert [rescue_height(100, deadline) for deadline in (700, 110, 104)] == [110, 103, 100]
