@@ -1,6 +1,10 @@
 """An operator's messages and their traps, sent as signed transactions and read back over REST."""
 
+from contextlib import suppress
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support.devnet import World, bundled_model, clients_of, modelless_task
 from verifier.devnet.chain import bonds, support
@@ -161,6 +165,30 @@ def test_at_most_16_unbondings_are_open():
         bonds.unbond(world.hub, world.names[0], 1)()
     with pytest.raises(Refused, match="too many"):
         bonds.unbond(world.hub, world.names[0], 1)
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 2 * STAKE)), max_size=25))
+def test_no_order_of_an_operators_messages_makes_or_loses_money(moves):
+    world = World(epoch_length_blocks=4, service_unbonding_period_blocks=3)
+    hub, operator = world.hub, Operator()
+    me, key = operator.address, operator.service_key
+    proof = key.sign(registration_digest(hub.params.chain_id, me, key.public_key))
+    rules = (
+        lambda amount: bonds.register(hub, me, key.public_key, proof, amount),
+        lambda amount: bonds.top_up(hub, me, amount),
+        lambda amount: bonds.unbond(hub, me, amount),
+        lambda _: bonds.unbond(hub, me, hub.free_bond(hub.node(me))),
+        lambda amount: bonds.withdraw(hub, me, max_items=amount % 3),
+        lambda amount: bonds.send(hub, me, key.address, amount),
+    )
+    hub.fund(me, 4 * STAKE)
+    for choice, amount in [(0, STAKE), *moves]:
+        with suppress(Refused):
+            rules[choice](amount)()
+        world.step(2)
+        node = hub.node(me)
+        holdings = [node.bond, node.unbonding, *(account.balance for account in hub.accounts.values())]
+        assert sum(holdings) == 4 * STAKE and min(holdings) >= 0 and hub.effective_bond(node) <= node.bond
 
 
 async def test_a_rotation_takes_effect_at_its_height_with_a_duty_open(net, owner):

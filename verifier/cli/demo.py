@@ -48,8 +48,9 @@ def _show(rounds: "list[DemoRound]", prompt: str) -> None:
             *metric.bounds(profile.verification_thresholds),
         )
         table.append((metric.label, *(f"{figure / 1e6:.3f}" for figure in figures)))
+    for stage in rounds[0].heights:
+        table.append((f"block: {stage}", *(played.heights[stage] for played in rounds), "", ""))
     for label, cells in (
-        *((f"block: {stage}", [one.heights[stage] for one in rounds]) for stage in rounds[0].heights),
         ("the three votes", [" ".join(receipt.verdict for receipt in played.receipts) for played in rounds]),
         ("the round closed as", [played.outcome for played in rounds]),
         ("each Verifier's pay, in uusdc", [" ".join(map(str, played.pay)) for played in rounds]),
