@@ -75,6 +75,18 @@ async def test_row_from_any_endpoint_beats_an_absence(node, patient):
         assert len(await node.chain.active_tasks(node.operator.address)) == 1
 
 
+async def test_slow_endpoint_is_waited_for_when_the_quick_one_forgets(node, monkeypatch):
+    monkeypatch.setattr(rest, "SECOND_OPINION_SECONDS", 0.1)
+    task, _ = await node.select()
+    slow, quick = node.net.endpoints
+    slow.delay_seconds, quick.forgetful = 0.4, True
+    monkeypatch.setattr(rest, "HEDGE_SECONDS", PATIENCE_SECONDS)
+    async with restarted(node) as chain:
+        await chain.latest_block()
+        monkeypatch.setattr(rest, "HEDGE_SECONDS", 0)
+        assert await chain.task(task.facts.task_id)
+
+
 @pytest.mark.parametrize("liar", [0, 1])
 @pytest.mark.parametrize("offset", [1_000_000, 30, -30])
 async def test_false_height_is_found_out_and_forgiven(node, liar, offset):
@@ -312,6 +324,7 @@ async def test_pages_are_followed_but_not_for_ever():
         "http://\n",
         "https://user:123/s3cret@a.invalid",
         "https://user:s3cret#1@a.invalid",
+        "https://user:a@s3cret/b@a.invalid",
     ],
 )
 def test_bad_endpoint_is_bad_input_and_is_not_repeated(url):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verifier.network.chain import heights
-from verifier.network.chain.heights import FIRM_SECONDS, Heights
+from verifier.network.chain.heights import FIRM_SECONDS, LEAP_SECONDS, Heights
 from verifier.network.chain.views import Block
 
 BLOCK_SECONDS = 0.5
@@ -35,9 +35,11 @@ class World:
         errors = []
         for _ in range(blocks):
             self.height += 1
-            for name in self.names:
-                fault = faults.get(name, {})
-                self.heights.note(name, fault if isinstance(fault, Block) else self.block(**fault))
+            for place, name in enumerate(self.names):
+                if (fault := faults.get(name, {})) == "down":
+                    self.heights.forget(place)
+                else:
+                    self.heights.note(place, fault if isinstance(fault, Block) else self.block(**fault))
             errors.append(abs(self.heights.head.height - self.height))
             assert not self.heights.firm or self.heights.firm.height <= self.height
         return max(errors)
@@ -51,9 +53,9 @@ class World:
 def test_one_liar_of_two_never_moves_the_height(monkeypatch, liar, fault):
     world = World(monkeypatch, "first", "second")
     assert world.run(200, **{liar: fault}) == 0
-    assert world.heights.is_doubted(liar)
+    assert world.heights.is_doubted(world.names.index(liar))
     assert world.run(1) == 0
-    assert not world.heights.is_doubted(liar)
+    assert not world.heights.is_doubted(world.names.index(liar))
 
 
 @pytest.mark.parametrize("lag", [1, 5, 100_000])
@@ -85,9 +87,26 @@ def test_liar_that_spoke_first_is_outvoted_and_leaves_no_trace(monkeypatch):
     assert world.heights.firm.height == world.height - FIRM_BLOCKS
 
 
+@pytest.mark.parametrize("lie", [-1_000_000, 1_000_000])
+def test_fallback_on_a_fork_has_its_way_only_while_it_is_alone(monkeypatch, lie):
+    world = World(monkeypatch, "first", "second")
+    world.heights = Heights()
+    assert world.run(5, second={"lie": lie}) == 0
+    world.run(5, first="down", second={"lie": lie})
+    assert world.run(2 * FIRM_BLOCKS, second={"lie": lie}) == 0
+
+
+def test_only_endpoint_that_began_far_too_low_is_believed_in_the_end(monkeypatch):
+    world = World(monkeypatch, "only")
+    world.heights = Heights()
+    world.run(5, only={"lie": -1_000_000})
+    world.run(int(LEAP_SECONDS / BLOCK_SECONDS))
+    assert world.run(1) == 0
+
+
 def test_chain_is_followed_after_a_long_outage(monkeypatch):
     world = World(monkeypatch, "only")
-    world.heights.forget("only")
+    world.heights.forget(0)
     world.height += 1_000_000
     assert world.run(1) == 0
 

@@ -11,8 +11,9 @@ from support.network import made_up_task, model
 from verifier.cli import transact
 from verifier.cli.app import app
 from verifier.devnet.chain.duties import accept_message
-from verifier.errors import BadInput
+from verifier.errors import BadInput, Unavailable
 from verifier.network import keystore
+from verifier.network.chain.client import Chain
 from verifier.network.keystore import RotationProof, save_key
 from verifier.protocol.signatures import SigningKey
 from verifier.stored import read_document
@@ -143,6 +144,17 @@ async def test_send_funds_the_node_and_sweeps_an_old_account(node, operate):
     node.net.endpoints[0].minimum_gas_price = Decimal(2)
     await operate.refuses("send service --amount 5", "asks 2 uusdc for each gas")
     assert (await operate("send service --amount 5 --gas-price 2"))["fee"] >= 400_000
+
+
+async def test_payment_whose_answer_was_lost_warns_against_a_second(node, operate, monkeypatch):
+    async def lose_the_answer(chain, encoded):
+        await broadcast(chain, encoded)
+        raise Unavailable("no answer in time")
+
+    broadcast = Chain.broadcast
+    monkeypatch.setattr(Chain, "broadcast", lose_the_answer)
+    with pytest.raises(Unavailable, match="may still have arrived"):
+        await operate("send service --amount 5")
 
 
 async def test_earnings_are_seen_and_claimed_when_worth_the_fee(node, operate):

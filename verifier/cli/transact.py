@@ -17,9 +17,11 @@ from verifier.cli.passwords import PasswordFile, unlock
 from verifier.errors import BadInput, Unavailable
 
 if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
     from verifier.network.chain.client import Chain
     from verifier.network.chain.operator.plan import Plan, Position
-    from verifier.network.chain.sender import Sender
+    from verifier.network.chain.sender import Sender, Sent
     from verifier.node.settings import Settings
 
 Planner = Callable[["Position", "Sender"], Awaitable["Plan"]]
@@ -93,7 +95,9 @@ def transaction(command: Callable[..., Planner]) -> Callable[..., None]:
 
     @wraps(command)
     def run(options: SigningOptions, **given: Any) -> None:
-        present(_transact(options, command(**given)), options.as_json)
+        facts = _transact(options, command(**given))
+        if options.as_json or facts["transaction"]:  # otherwise all has been said
+            present(facts, options.as_json)
 
     return with_options(SigningOptions, run)
 
@@ -127,14 +131,15 @@ def _transact(options: SigningOptions, planner: Planner) -> dict[str, object]:
                 if plan.not_before:
                     note(f"Waiting for {position.when(plan.not_before)}. Ctrl-C sends nothing.")
                     runner.run(_reach(chain, plan.not_before))
-                sent = runner.run(sender.send(plan.message, plan.deadline))
+                sent = runner.run(_send(sender, plan.message, plan.deadline))
                 note(f"Sent transaction {sent.hash.hex()}. Waiting for its block.")
                 height = runner.run(sender.included(sent, POLL_SECONDS))
                 result = {"transaction": sent.hash.hex(), "height": height, "fee": sent.fee}
         finally:
             runner.run(chain.close())
     signer = {"chain_id": position.block.chain_id, "operator_address": key.address}
-    return {**signer, **plan.facts, **result, **({"warnings": plan.traps} if plan.traps else {})}
+    warnings = {"warnings": plan.traps} if plan.traps and options.as_json else {}
+    return {**signer, **plan.facts, **result, **warnings}
 
 
 async def _fee(position: "Position", plan: "Plan", sender: "Sender") -> int:
@@ -164,6 +169,20 @@ def _confirm(question: str) -> None:
     typer.echo(f"{question} [y/N] ", err=True, nl=False)
     if sys.stdin.buffer.readline(64).strip().lower() not in (b"y", b"yes"):
         raise BadInput("not confirmed, so nothing was sent; answer y, or pass --yes")
+
+
+async def _send(sender: "Sender", message: "Message", deadline: int | None) -> "Sent":
+    from verifier.network.errors import TransactionRejected
+
+    try:
+        return await sender.send(message, deadline)
+    except TransactionRejected:
+        raise
+    except Unavailable as error:
+        advice = (
+            f"it may still have arrived, so see `operator status` in {LIFETIME_BLOCKS} blocks, before a retry"
+        )
+        raise Unavailable(f"{error}; {advice}") from None
 
 
 async def _reach(chain: "Chain", height: int) -> None:

@@ -55,7 +55,7 @@ def check_endpoint(text: str) -> httpx.URL:
         url = httpx.URL(text)
     except (httpx.InvalidURL, UnicodeError):
         url = httpx.URL()
-    if "@" in text and not url.userinfo:
+    if "@" in text and (not url.userinfo or b"@" in url.raw_path or "@" in url.fragment):
         raise BadInput("in a chain endpoint's password, write / as %2F, ? as %3F and # as %23")
     if url.scheme not in ("http", "https") or not url.raw_host or not 0 <= (url.port or 0) <= 65535:
         raise BadInput("a chain endpoint must be an http:// or https:// URL of the REST gateway")
@@ -70,7 +70,7 @@ class Answer:
     height: int | None  # of the state that was read, where the endpoint says
 
 
-class Endpoint:
+class RestEndpoint:
     def __init__(self, text: str, client: httpx.AsyncClient, timeout: float) -> None:
         url = check_endpoint(text)
         self.name = url.netloc.decode()  # without the path or password, where providers put access keys

@@ -6,7 +6,6 @@ apart than the time between them could explain. Nothing here only grows, so no l
 
 import time
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 from statistics import median_low
@@ -16,25 +15,34 @@ from verifier.network.chain.views import Block
 FIRM_SECONDS = 15.0
 FASTEST_BLOCK_SECONDS = 0.01  # assumed until the rate has been measured
 RATE_MARGIN, SLACK_BLOCKS = 3, 2
-LEAP_BLOCKS = 20_000  # with no endpoint against it, a claim may be this far beyond even the fastest rate
+# A claim this far beyond even the fastest rate needs another endpoint's word, or must be kept up this long.
+LEAP_BLOCKS, LEAP_SECONDS = 20_000, 120
 
 _height = attrgetter("height")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Claim:
+    """An endpoint's latest word."""
+
+    place: int  # in the operator's list
     block: Block
     since: float
+    is_live: bool = True
+    has_jumped: bool = False  # it broke with its own past, and no other endpoint has agreed since
+    leap: tuple[Block, float] | None = None  # from which block, and when
 
 
 class Heights:
+    """Endpoints are known by their place in the operator's list."""
+
     def __init__(self, firm_seconds: float = FIRM_SECONDS) -> None:
         self.head: Block | None = None  # the last one believed, also while no endpoint answers
         self._firm_seconds = firm_seconds
-        self._claims: dict[Hashable, _Claim] = {}
-        self._doubted: set[Hashable] = set()
+        self._claims: dict[int, _Claim] = {}
+        self._doubted: set[int] = set()
         self._intervals: deque[float] = deque(maxlen=21)
-        self._lowest: deque[_Claim] = deque()  # the lowest live claim over time; both fields ascend
+        self._lowest: deque[tuple[Block, float]] = deque()  # the lowest live claim, and since when; ascending
 
     @property
     def block_seconds(self) -> float | None:
@@ -43,55 +51,60 @@ class Heights:
     @property
     def firm(self) -> Block | None:
         """No live endpoint has been below this block for `firm_seconds`."""
-        return self._lowest[0].block if self._lowest and self._has_stood(self._lowest[0]) else None
+        return next((block for block, since in reversed(self._lowest) if self._is_old(since)), None)
 
-    def is_doubted(self, endpoint: Hashable) -> bool:
-        return endpoint in self._doubted
+    def is_doubted(self, place: int) -> bool:
+        return place in self._doubted
 
-    def claim_of(self, endpoint: Hashable) -> Block | None:
-        claim = self._claims.get(endpoint)
-        return claim.block if claim else None
+    def claim_of(self, place: int) -> Block | None:
+        claim = self._claims.get(place)
+        return claim.block if claim and claim.is_live else None
 
     def is_surprise(self, block: Block) -> bool:
-        known = [self.head, *(claim.block for claim in self._claims.values())]
-        return any(other and self._conflict(block, other) for other in known)
+        known = [self.head, *(claim.block for claim in self._live())]
+        return any(not other or self._conflict(block, other) for other in known)
 
-    def note(self, endpoint: Hashable, block: Block) -> None:
-        earlier = self.claim_of(endpoint)
+    def note(self, place: int, block: Block) -> None:
+        now = time.monotonic()
+        claim = self._claims.setdefault(place, _Claim(place, block, now))
+        earlier, claim.block, claim.is_live = claim.block, block, True
         if block != earlier:
-            self._claims[endpoint] = _Claim(block, time.monotonic())
+            claim.since = now
+        claim.has_jumped |= self._conflict(block, earlier)
+        start, started = claim.leap or (earlier, now)
+        is_leap = now - started < LEAP_SECONDS and _outruns(block, start, FASTEST_BLOCK_SECONDS, LEAP_BLOCKS)
+        claim.leap = (start, started) if is_leap else None
         self._decide()
-        if earlier and block == self.head and block.height > earlier.height and block.time > earlier.time:
+        if block == self.head and block.height > earlier.height and block.time > earlier.time:
             seconds = (block.time - earlier.time).total_seconds()
             self._intervals.append(seconds / (block.height - earlier.height))
 
-    def forget(self, endpoint: Hashable) -> None:
+    def forget(self, place: int) -> None:
         """An endpoint that has failed has no say until it answers again."""
-        if self._claims.pop(endpoint, None):
+        if claim := self._claims.get(place):
+            claim.is_live = False
             self._decide()
 
+    def _live(self) -> list[_Claim]:
+        return [claim for claim in self._claims.values() if claim.is_live]
+
     def _decide(self) -> None:
-        claims = {name: claim for name, claim in self._claims.items() if not self._leaps(claim.block)}
-        blocks = [claim.block for claim in claims.values()]
-        believed = {name: claim.block for name, claim in claims.items() if self._wins(claim.block, blocks)}
-        self._doubted = self._claims.keys() - believed.keys()
+        live = self._live()
+        foes = {one: [other for other in live if self._conflict(one.block, other.block)] for one in live}
+        for claim in live:
+            if len(foes[claim]) < len(live) - 1:  # another endpoint agrees with it
+                claim.has_jumped, claim.leap = False, None
+
+        def rank(claim: _Claim) -> tuple[int, bool, bool, int]:
+            return len(foes[claim]), claim.has_jumped, self._is_old(claim.since), claim.place
+
+        believed = [one for one in live if not one.leap and all(rank(one) < rank(foe) for foe in foes[one])]
+        self._doubted = {claim.place for claim in live if claim not in believed}
         if believed:
-            self.head = head = max(believed.values(), key=_height)
+            self.head = head = max((claim.block for claim in believed), key=_height)
             # One that has stopped while the chain goes on must not hold the firm height back for ever.
-            live = [claim.block for claim in claims.values() if not self._has_stood(claim)]
-            self._record_lowest(min([head, *live], key=_height))
-
-    def _leaps(self, block: Block) -> bool:
-        return bool(self.head and _outruns(block, self.head, FASTEST_BLOCK_SECONDS, LEAP_BLOCKS))
-
-    def _wins(self, block: Block, blocks: list[Block]) -> bool:
-        """A conflict goes to the majority, then to what we believed before, then to the lower."""
-
-        def rank(one: Block) -> tuple[int, bool, int]:
-            against = sum(self._conflict(one, other) for other in blocks)
-            return against, bool(self.head and self._conflict(one, self.head)), one.height
-
-        return all(rank(block) < rank(other) for other in blocks if self._conflict(block, other))
+            moving = [claim.block for claim in live if not self._is_old(claim.since)]
+            self._record_lowest(min([head, *moving], key=_height))
 
     def _conflict(self, one: Block, other: Block) -> bool:
         lower, higher = sorted((one, other), key=_height)
@@ -100,14 +113,14 @@ class Heights:
 
     def _record_lowest(self, block: Block) -> None:
         since = time.monotonic()
-        while self._lowest and self._lowest[-1].block.height >= block.height:
-            since = self._lowest.pop().since
-        self._lowest.append(_Claim(block, since))
-        while len(self._lowest) > 1 and self._has_stood(self._lowest[1]):
+        while self._lowest and self._lowest[-1][0].height >= block.height:
+            _, since = self._lowest.pop()
+        self._lowest.append((block, since))
+        while len(self._lowest) > 1 and self._is_old(self._lowest[1][1]):
             self._lowest.popleft()
 
-    def _has_stood(self, claim: _Claim) -> bool:
-        return time.monotonic() - claim.since >= self._firm_seconds
+    def _is_old(self, since: float) -> bool:
+        return time.monotonic() - since >= self._firm_seconds
 
 
 def _outruns(block: Block, earlier: Block, block_seconds: float, slack: int) -> bool:

@@ -21,8 +21,7 @@ from verifier.network.chain.endpoint import (
     NOT_FOUND,
     UNKNOWN,
     Answer,
-    Endpoint,
-    check_endpoint,
+    RestEndpoint,
     parse,
 )
 from verifier.network.chain.heights import Heights
@@ -30,8 +29,6 @@ from verifier.network.chain.views import Block
 from verifier.network.errors import Malformed, NotYet, TransactionRejected, quote
 from verifier.network.hedge import cancel, hedge
 from verifier.network.http import new_client
-
-__all__ = ["BLOCKS", "Gateway", "check_endpoint", "parse"]
 
 HEDGE_SECONDS = 0.5
 SECOND_OPINION_SECONDS = 1.0
@@ -42,11 +39,13 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class _Source:
-    endpoint: Endpoint
+    place: int  # in the operator's list
+    endpoint: RestEndpoint
     failure: str | None = None  # why it last gave no block or no answer
     is_suspect: bool = False  # it contradicted itself, and must stand by its next claim
     lags: bool = False
     probed_at: float = 0.0
+    seconds: float = 0.0  # that its last block took to come
     survey: asyncio.Task[Any] | None = None
 
 
@@ -77,7 +76,9 @@ class Gateway:
         self.chain_id = chain_id
         self._heights = heights
         self._client = new_client(tls, transport)
-        self._sources = [_Source(Endpoint(url, self._client, timeout)) for url in urls]
+        self._sources = [
+            _Source(place, RestEndpoint(url, self._client, timeout)) for place, url in enumerate(urls)
+        ]
         self._background: set[asyncio.Task[Any]] = set()
 
     async def close(self) -> None:
@@ -100,7 +101,7 @@ class Gateway:
             await hedge(sources, attempt, HEDGE_SECONDS, _all_failed)
         except Unavailable:
             # One that looked wrong or behind at its turn may have been borne out by the others' answers.
-            if all(source.failure or self._heights.is_doubted(source) for source in sources):
+            if all(source.failure or self._heights.is_doubted(source.place) for source in sources):
                 raise
         assert self._heights.head
         return self._heights.head
@@ -138,7 +139,7 @@ class Gateway:
             if answer.code and answer.code not in refusals:
                 raise Unavailable(f"code {answer.code}: {answer.message}")
             value = None if answer.code else parse(answer.body, kind, *keys)
-            is_believed = not (source.is_suspect or self._heights.is_doubted(source))
+            is_believed = not (source.is_suspect or self._heights.is_doubted(source.place))
             return _Reply(is_believed, not answer.code, is_current, answer.height or 0, answer, value)
 
         started = {source: self._start(ask(source)) for source in self._sources if everywhere}
@@ -152,7 +153,8 @@ class Gateway:
                 return reply
             replies.append(reply)
             if reply.is_current and patience.when() is None:
-                patience.reschedule(asyncio.get_running_loop().time() + SECOND_OPINION_SECONDS)
+                seconds = SECOND_OPINION_SECONDS + 2 * max(other.seconds for other in self._sources)
+                patience.reschedule(asyncio.get_running_loop().time() + seconds)
             raise Unavailable("it is behind, or has no such row")
 
         try:
@@ -174,7 +176,7 @@ class Gateway:
         self, source: _Source, path: str, params: Mapping[str, str] | None, post: object
     ) -> tuple[Answer, bool]:
         """The answer, and whether it is up to date."""
-        claim = self._heights.claim_of(source)
+        claim = self._heights.claim_of(source.place)
         if not claim or _is_behind(claim.height, self._heights.head) or self._problem(source):
             await self._probe(source)
         is_current, head = not self._problem(source), self._heights.head
@@ -189,10 +191,10 @@ class Gateway:
         return answer, is_current
 
     def _problem(self, source: _Source) -> str | None:
-        claim, head = self._heights.claim_of(source), self._heights.head
+        claim, head = self._heights.claim_of(source.place), self._heights.head
         if not claim or not head:
             return source.failure
-        if self._heights.is_doubted(source):
+        if self._heights.is_doubted(source.place):
             return f"it claims height {claim.height}, which cannot be squared with {head.height}"
         if source.lags:
             return f"it lags at height {claim.height}, and we have seen {head.height}"
@@ -219,14 +221,15 @@ class Gateway:
         except Unavailable as error:
             self._fail(source, str(error))
             raise
+        source.seconds = time.monotonic() - started
         if source.is_suspect or self._heights.is_surprise(block):
             source.is_suspect = not await self._shows(source, block)
         if source.is_suspect:
             self._fail(source, f"it claims height {block.height}, but does not show that block")
             return
-        known = self._heights.claim_of(source)
+        known = self._heights.claim_of(source.place)
         if not known or started == source.probed_at or block.height > known.height:  # else it was overtaken
-            self._heights.note(source, block)
+            self._heights.note(source.place, block)
         source.failure = None
         source.lags = _is_behind(block.height, head) and _is_behind(block.height, self._heights.head)
 
@@ -247,7 +250,7 @@ class Gateway:
 
     def _fail(self, source: _Source, why: str) -> None:
         source.failure = why
-        self._heights.forget(source)
+        self._heights.forget(source.place)
 
     def _start(self, step: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         def finish(task: asyncio.Task[T]) -> None:
