@@ -257,6 +257,20 @@ async def test_errors_that_repeat_the_request_name_no_secret():
     assert b64encode(b"user:s3cret").decode() not in str(caught.value)
 
 
+async def test_path_and_query_of_an_endpoint_go_with_every_request_and_into_no_log(caplog):
+    def record(request):
+        asked.append(str(request.url))
+        return httpx.Response(200, json={"balance": {"amount": "7"}})
+
+    caplog.set_level(logging.DEBUG)
+    endpoints, asked = Endpoints(only=5), []
+    endpoints.instead["only"] = record
+    assert await endpoints.chain.balance("us", "ibc/a b") == 7
+    route = "/cosmos/bank/v1beta1/balances/us/by_denom"
+    assert asked == [f"https://only.invalid/s3cret-path{route}?key=s3cret-key&denom=ibc%2Fa%20b"]
+    assert "s3cret" not in caplog.text
+
+
 async def test_endpoint_of_another_chain_is_never_queried():
     endpoints = Endpoints(first=900, second=5)
     endpoints.chain_ids["first"] = "theirs"

@@ -14,7 +14,7 @@ from verifier.errors import BadInput
 
 if TYPE_CHECKING:
     from verifier.network.chain.operator.plan import Position
-    from verifier.network.chain.operator.status import BondStatus, Jail, Status
+    from verifier.network.chain.operator.status import BondStatus, Jail, OperatorStatus
 
 Row = tuple[str, str]
 
@@ -32,7 +32,7 @@ def status(
     import asyncio
 
     from verifier.network.chain.operator.plan import Position
-    from verifier.network.chain.operator.status import Status
+    from verifier.network.chain.operator.status import OperatorStatus
 
     if address and key_file:
         raise BadInput("give either an address or --key")
@@ -41,10 +41,10 @@ def status(
         address = unlock(key_file, options.password_file).address
     operator = read_address(address or options.settings("the operator's address").operator, "the operator")
 
-    async def read() -> tuple[Position, Status]:
+    async def read() -> tuple[Position, OperatorStatus]:
         async with chain:
             position = await Position.read(chain, operator)
-            return position, await Status.read(position)
+            return position, await OperatorStatus.read(position)
 
     position, found = asyncio.run(read())
     if options.as_json:
@@ -53,7 +53,7 @@ def status(
         show_table(*_rows(found, position), *(("next", line) for line in found.advice), header=False)
 
 
-def _rows(status: "Status", position: "Position") -> Iterator[Row]:
+def _rows(status: "OperatorStatus", position: "Position") -> Iterator[Row]:
     from verifier.network.chain.operator.plan import count
 
     money = position.money

@@ -17,6 +17,7 @@ from verifier.network.errors import Malformed, quote
 from verifier.protocol.framing import digest
 
 MAX_CA_BYTES = 1 << 20
+HEADERS = {"Accept-Encoding": "identity", "User-Agent": "trueopen-verifier"}
 
 
 class PinMismatch(ssl.SSLError):
@@ -89,17 +90,23 @@ class _Transport(AiohttpTransport):
             return await super().handle_async_request(request)
 
 
+def new_transport(tls: ssl.SSLContext | None = None) -> httpx.AsyncBaseTransport:
+    """No cap on connections, lest one slow peer starve the others."""
+    return _Transport(
+        verify=tls or public_tls(), limits=httpx.Limits(max_connections=None, keepalive_expiry=30)
+    )
+
+
 def new_client(
     tls: ssl.SSLContext | None = None, transport: httpx.AsyncBaseTransport | None = None
 ) -> httpx.AsyncClient:
-    """Callers set their own time limits. No cap on connections, lest one slow peer starve the others."""
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
+    """Callers set their own time limits."""
     return httpx.AsyncClient(
-        transport=transport or _Transport(verify=tls or public_tls(), limits=limits),
+        transport=transport or new_transport(tls),
         trust_env=False,
         follow_redirects=False,
         timeout=None,
-        headers={"Accept-Encoding": "identity", "User-Agent": "trueopen-verifier"},
+        headers=HEADERS,
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
     )
 

@@ -235,9 +235,11 @@ class Chain:
     async def hub_params(self) -> views.HubParams:
         return _present(await self._query(f"{HUB}/params", views.HubParams, "params"), "hub parameters")
 
-    async def layouts(self) -> tuple[views.Layout, views.Layout]:
+    async def layouts(self) -> tuple[views.ParamsLayout, views.ParamsLayout]:
         """Of the Task module's parameters and the hub's, as any release of the wire has them."""
-        task, hub = await together(*(self._query(f"{root}/params", views.Layout) for root in (TASK, HUB)))
+        task, hub = await together(
+            *(self._query(f"{root}/params", views.ParamsLayout) for root in (TASK, HUB))
+        )
         return _present(task, "task parameters"), _present(hub, "hub parameters")
 
     async def service_key(

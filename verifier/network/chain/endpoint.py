@@ -4,9 +4,12 @@ import asyncio
 import re
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
+from urllib.parse import quote as percent_encode
+from urllib.parse import urlencode
 
 import httpx
 from pydantic import BaseModel, ValidationError, create_model
@@ -14,7 +17,7 @@ from pydantic import BaseModel, ValidationError, create_model
 from verifier.errors import BadInput, Unavailable
 from verifier.network.chain.views import at
 from verifier.network.errors import Malformed, quote
-from verifier.network.http import describe, read_body
+from verifier.network.http import HEADERS, describe, read_body
 from verifier.protocol.records import Record, explain, json_value
 
 BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"
@@ -24,6 +27,7 @@ UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION = 2, 3, 5, 9  # gRPC c
 HEIGHT_HEADERS = "x-cosmos-block-height", "grpc-metadata-x-cosmos-block-height"
 
 T = TypeVar("T")
+_parsed = lru_cache(1024)(httpx.URL)  # a duty polls the same few
 
 
 class _Status(Record):
@@ -63,7 +67,7 @@ def check_endpoint(text: str) -> httpx.URL:
 
 
 @dataclass(frozen=True)
-class Answer:
+class RestAnswer:
     code: int  # gRPC's; 0 is success
     message: str
     body: bytes
@@ -71,34 +75,39 @@ class Answer:
 
 
 class RestEndpoint:
-    def __init__(self, text: str, client: httpx.AsyncClient, timeout: float) -> None:
+    """It uses the transport bare. An httpx client would log each URL, and takes much of a poll's time."""
+
+    def __init__(self, text: str, transport: httpx.AsyncBaseTransport, timeout: float) -> None:
         url = check_endpoint(text)
         self.name = url.netloc.decode()  # without the path or password, where providers put access keys
-        self._url = url.copy_with(username=None, password=None, userinfo=b"")
-        self._client = client
+        self._root = f"{url.scheme}://{self.name}{url.raw_path.partition(b'?')[0].decode().rstrip('/')}"
+        self._query = url.query.decode()
+        self._transport = transport
         self._timeout = timeout
         token = b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else ""
-        self._headers = {"Authorization": f"Basic {token}"} if token else {}
-        secrets = token, url.password or url.username, url.path.strip("/"), url.query.decode()
+        self._headers = HEADERS | ({"Authorization": f"Basic {token}"} if token else {})
+        secrets = token, url.password or url.username, url.path.strip("/"), self._query
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
 
     async def request(
         self, path: str, params: Mapping[str, str] | None = None, post: object = None
-    ) -> Answer:
+    ) -> RestAnswer:
         limit = MAX_BLOCK_BYTES if path.startswith(BLOCKS) else MAX_ANSWER_BYTES
+        query = "&".join(filter(None, (self._query, urlencode(params or {}, quote_via=percent_encode))))
         try:
-            url = self._url.copy_with(path=self._url.path.rstrip("/") + path).copy_merge_params(params or {})
-            stream = self._client.stream(
-                "POST" if post else "GET", url, json=post, headers=self._headers, timeout=self._timeout
-            )
-            async with asyncio.timeout(self._timeout), stream as response:
+            url = _parsed(f"{self._root}{path}?{query}".removesuffix("?"))
+            request = httpx.Request("POST" if post else "GET", url, json=post, headers=self._headers)
+            async with (
+                asyncio.timeout(self._timeout),
+                aclosing(await self._transport.handle_async_request(request)) as response,
+            ):
                 body = await read_body(response, limit)
         except Exception as error:  # the layers below have many types, and none may end the failover
             raise Unavailable(describe(error, self._hide)) from None
         stated = next(filter(None, map(response.headers.get, HEIGHT_HEADERS)), "")
         height = int(stated) or None if stated.isdecimal() and len(stated) < 20 else None
         if response.status_code == httpx.codes.OK:
-            return Answer(0, "", body, height)
+            return RestAnswer(0, "", body, height)
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise Unavailable(f"HTTP status {response.status_code}: check its password or access key")
         try:
@@ -108,7 +117,7 @@ class RestEndpoint:
             raise Unavailable(f"HTTP status {response.status_code}") from None
         # A gateway that queries through ABCI keeps the real code only in the text.
         code = FAILED_PRECONDITION if "code = FailedPrecondition" in status.message else status.code
-        return Answer(code or UNKNOWN, quote(self._hide(status.message)), b"", height)
+        return RestAnswer(code or UNKNOWN, quote(self._hide(status.message)), b"", height)
 
     def _hide(self, text: str) -> str:
         """Servers and libraries like to repeat the request in their errors."""

@@ -20,7 +20,7 @@ from verifier.network.chain.endpoint import (
     INVALID_ARGUMENT,
     NOT_FOUND,
     UNKNOWN,
-    Answer,
+    RestAnswer,
     RestEndpoint,
     parse,
 )
@@ -28,7 +28,7 @@ from verifier.network.chain.heights import Heights
 from verifier.network.chain.views import Block
 from verifier.network.errors import Malformed, NotYet, TransactionRejected, quote
 from verifier.network.hedge import cancel, hedge
-from verifier.network.http import new_client
+from verifier.network.http import new_transport
 
 HEDGE_SECONDS = 0.5
 SECOND_OPINION_SECONDS = 1.0
@@ -57,7 +57,7 @@ class _Reply(Generic[T]):
     has_row: bool
     is_current: bool
     height: int
-    answer: Answer = field(compare=False)
+    answer: RestAnswer = field(compare=False)
     value: T | None = field(compare=False)
 
 
@@ -75,15 +75,15 @@ class Gateway:
             raise BadInput("no chain endpoint is set")
         self.chain_id = chain_id
         self._heights = heights
-        self._client = new_client(tls, transport)
+        self._transport = transport or new_transport(tls)
         self._sources = [
-            _Source(place, RestEndpoint(url, self._client, timeout)) for place, url in enumerate(urls)
+            _Source(place, RestEndpoint(url, self._transport, timeout)) for place, url in enumerate(urls)
         ]
         self._background: set[asyncio.Task[Any]] = set()
 
     async def close(self) -> None:
         await cancel(*self._background)
-        await self._client.aclose()
+        await self._transport.aclose()
 
     def problems(self) -> dict[str, str]:
         return {source.endpoint.name: why for source in self._sources if (why := self._problem(source))}
@@ -174,7 +174,7 @@ class Gateway:
 
     async def _read(
         self, source: _Source, path: str, params: Mapping[str, str] | None, post: object
-    ) -> tuple[Answer, bool]:
+    ) -> tuple[RestAnswer, bool]:
         """The answer, and whether it is up to date."""
         claim = self._heights.claim_of(source.place)
         if not claim or _is_behind(claim.height, self._heights.head) or self._problem(source):

@@ -489,7 +489,7 @@ class TaskParams(Record):
     verifier_value_evidence_window_blocks: U64 = at("evidence", "verifier_value_evidence_window_blocks")
 
 
-class Layout(Record):
+class ParamsLayout(Record):
     schema_version: U32 = at("params", "schema_version", default=0)
     dispatch: object = at("params", "dispatch", default=None)
     params_hash: Text | None = at("meta", "params_hash", default=None)

@@ -11,18 +11,18 @@ from verifier.protocol.records import Hash, Record
 from verifier.protocol.signatures import account_address
 
 
-class Rotation(Record):
+class NextKey(Record):
     address: str
     balance: int
     effective_height: int
 
 
-class Service(Record):
+class KeyInUse(Record):
     address: str
     status: str
     nonce: int
     balance: int
-    rotation: Rotation | None
+    rotation: NextKey | None
 
 
 class Maturing(Record):
@@ -46,7 +46,7 @@ class Jail(Record):
     clean_duties_to_clear: int | None  # None once banned
 
 
-class Support(Record):
+class SupportStatus(Record):
     model_id: Hash
     repo_id: str
     is_fresh: bool
@@ -60,7 +60,7 @@ class FeesPaid(Record):
     is_complete: bool
 
 
-class Status(Record):
+class OperatorStatus(Record):
     chain_id: str
     operator_address: str
     height: int
@@ -69,10 +69,10 @@ class Status(Record):
     balance: int
     earnings: int
     fees_paid: FeesPaid | None  # None where no endpoint keeps an index of transactions
-    service: Service | None
+    service: KeyInUse | None
     bond: BondStatus | None
     jail: Jail | None
-    support: list[Support]
+    support: list[SupportStatus]
     unsettled_duties: int
     raised_hands: int
     advice: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ class Status(Record):
             bond=await _bond(position, bond) if bond else None,
             jail=_jail(position.hub, bond) if bond else None,
             support=[
-                Support(
+                SupportStatus(
                     model_id=model.model_id,
                     repo_id=model.repo_id,
                     is_fresh=support.is_fresh(position.epoch),
@@ -108,13 +108,13 @@ class Status(Record):
         return status.replace(advice=tuple(_advice(status, position)))
 
 
-async def _service(position: Position, key: views.ServiceKey) -> Service:
+async def _service(position: Position, key: views.ServiceKey) -> KeyInUse:
     chain, denom, rotation = position.chain, position.hub.business_denom, None
     if pending := key.pending_rotation:
         address = account_address(pending.new_service_pubkey)
         balance = await chain.balance(address, denom)
-        rotation = Rotation(address=address, balance=balance, effective_height=pending.effective_height)
-    return Service(
+        rotation = NextKey(address=address, balance=balance, effective_height=pending.effective_height)
+    return KeyInUse(
         address=key.service_address,
         status=key.status,
         nonce=key.service_authorization_nonce,
@@ -163,7 +163,7 @@ async def _fees_paid(position: Position) -> FeesPaid | None:
     return FeesPaid(operator=own[0], service=sum(paid for paid, _ in others), is_complete=is_complete)
 
 
-def _advice(status: Status, position: Position) -> Iterator[str]:
+def _advice(status: OperatorStatus, position: Position) -> Iterator[str]:
     bond, service = status.bond, status.service
     if status.earnings:
         yield "`verifier operator claim` moves the earnings to the operator's account."
@@ -179,7 +179,7 @@ def _advice(status: Status, position: Position) -> Iterator[str]:
         yield from _obstacles(status, bond, service)
 
 
-def _obstacles(status: Status, bond: BondStatus, service: Service) -> Iterator[str]:
+def _obstacles(status: OperatorStatus, bond: BondStatus, service: KeyInUse) -> Iterator[str]:
     """What stands between an operator that means to stay and its next duty."""
     if service.rotation and not service.rotation.balance:
         yield f"The next service key has no fees. Run `verifier operator send {service.rotation.address}`."
