@@ -9,14 +9,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.torch_version import TorchVersion
 from triton.runtime.autotuner import Autotuner
 
 from verifier_kernels import twins
 from verifier_kernels.emit import TILE_ROWS
 
-# The fastest on an H100 for the 27B shape, as (block sizes, warps, stages). Left to itself, the autotuner
-# takes a minute and picks by timing, so that two processes give different bits.
-PINNED: dict[str, tuple[dict[str, int], int, int]] = {
+Setting = tuple[dict[str, int], int, int]  # block sizes, warps, stages
+
+RECURRENCE = "common.chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64"
+# The fastest on an H100 for the 27B shape. Left to itself, the autotuner takes a minute and picks by timing,
+# so that two processes give different bits.
+PINNED: dict[str, Setting] = {
     "utils.cumsum.chunk_local_cumsum_scalar_kernel": ({}, 1, 3),
     "gated_delta_rule.chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": ({"BK": 64}, 1, 2),
     "gated_delta_rule.chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_inter_solve": (
@@ -24,7 +28,7 @@ PINNED: dict[str, tuple[dict[str, int], int, int]] = {
         2,
         3,
     ),
-    "common.chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64": ({"BV": 64}, 4, 2),
+    RECURRENCE: ({"BV": 64}, 4, 2),
     "common.chunk_o.chunk_fwd_kernel_o": ({"BK": 64, "BV": 64}, 4, 3),
 }
 
@@ -53,9 +57,19 @@ def delta_gates(projected: Tensor, rate: Tensor, bias: Tensor) -> tuple[Tensor, 
     return decay, strength
 
 
+def launch_settings(major: int, triton_version: str) -> dict[str, Setting]:
+    """For a GPU of this major compute capability."""
+    if major >= 10 and TorchVersion(triton_version) < "3.8":
+        # On Blackwell, these versions' code for the recurrence races above two warps (triton issue 10590).
+        blocks, _, stages = PINNED[RECURRENCE]
+        return PINNED | {RECURRENCE: (blocks, 2, stages)}
+    return PINNED
+
+
 @cache
 def pinned_rule() -> Callable[..., Any]:
-    for path, (blocks, warps, stages) in PINNED.items():
+    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+    for path, (blocks, warps, stages) in launch_settings(major, triton.__version__).items():
         module, _, name = path.rpartition(".")
         tuner = getattr(import_module(f"fla.ops.{module}"), name)
         while not isinstance(tuner, Autotuner):
