@@ -16,6 +16,7 @@ class Form(Flag):
 
     PLAIN = 1
     QUANTISED = 2
+    POWER_OF_TWO = 4  # beside QUANTISED: each scale is rounded up to one
 
 
 class Activation(NamedTuple):
@@ -24,10 +25,17 @@ class Activation(NamedTuple):
     scales: Tensor | None = None  # [width / 128, rows] float32
 
 
-def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+def up_to_power_of_two(x: Tensor) -> Tensor:
+    """For positive, normal float32 values: any bit of the mantissa carries into the exponent."""
+    return (x.view(torch.int32) + 0x007FFFFF).bitwise_and_(0x7F800000).view(torch.float32)
+
+
+def quantise(x: Tensor, form: Form = Form.QUANTISED) -> tuple[Tensor, Tensor]:
     """vLLM's rule: each group of a row is scaled so that its largest magnitude is 448."""
     groups = x.float().unflatten(1, (-1, GROUP))
     scales = groups.abs().amax(2, keepdim=True).clamp_min(1e-10) / FP8_MAX
+    if Form.POWER_OF_TWO in form:
+        scales = up_to_power_of_two(scales)
     return (groups / scales).clamp(-FP8_MAX, FP8_MAX).flatten(1).to(FP8), scales[..., 0].t().contiguous()
 
 

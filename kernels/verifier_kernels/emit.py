@@ -23,14 +23,19 @@ def allocate(rows: int, width: int, like: Tensor, form: Form) -> Activation:
 
 
 @triton.jit
-def emit(x, at, inside, scale_at, scale_inside, plain, codes, scales, dtype: tl.constexpr):
-    """Store a float32 tile, each of whose rows is one quantisation group."""
+def emit(
+    x, at, inside, scale_at, scale_inside, plain, codes, scales, dtype: tl.constexpr, POWER: tl.constexpr
+):
+    """Store a float32 tile, each of whose rows is one quantisation group. POWER rounds the scales up."""
     x = x.to(dtype)  # vLLM quantises the rounded value
     if plain is not None:
         tl.store(plain + at, x, inside)
     if codes is not None:
         x = x.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448.0
+        if POWER:
+            bits = scale.to(tl.int32, bitcast=True)
+            scale = ((bits + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
         tl.store(codes + at, (x / scale[:, None]).to(tl.float8e4nv), inside)  # the cast saturates
         tl.store(scales + scale_at, scale, scale_inside)
 

@@ -16,19 +16,22 @@ def _tile(ROWS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _swiglu(gate_up, plain, codes, scales, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+def _swiglu(
+    gate_up, plain, codes, scales, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, POWER: tl.constexpr
+):
     row, column = _tile(ROWS)
     source, inside = gate_up + row[:, None] * (2 * WIDTH) + column, column < WIDTH
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     x = gate * tl.sigmoid(gate) * tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     at, scale_at = row[:, None] * WIDTH + column, tl.program_id(0) * rows + row
-    emit(x, at, inside, scale_at, None, plain, codes, scales, gate_up.dtype.element_ty)
+    emit(x, at, inside, scale_at, None, plain, codes, scales, gate_up.dtype.element_ty, POWER)
 
 
 def swiglu(gate_up: Tensor, form: Form) -> Activation:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = allocate(rows, width, gate_up, form)
-    _swiglu[(triton.cdiv(width, GROUP), rows // TILE_ROWS)](gate_up, *out, rows, width, TILE_ROWS)
+    grid = triton.cdiv(width, GROUP), rows // TILE_ROWS
+    _swiglu[grid](gate_up, *out, rows, width, TILE_ROWS, Form.POWER_OF_TWO in form)
     return out
 
 
@@ -44,6 +47,7 @@ def _gate_heads(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
+    POWER: tl.constexpr,
 ):
     row, column = _tile(ROWS)
     at, inside = row[:, None] * WIDTH + column, column < WIDTH
@@ -51,7 +55,8 @@ def _gate_heads(
     if projected is not None:
         gate_column = column + (column // SIZE + 1) * SIZE
         x *= tl.sigmoid(tl.load(projected + row[:, None] * STRIDE + gate_column, inside, 0.0).to(tl.float32))
-    emit(x, at, inside, tl.program_id(0) * rows + row, None, plain, codes, scales, heads.dtype.element_ty)
+    scale_at = tl.program_id(0) * rows + row
+    emit(x, at, inside, scale_at, None, plain, codes, scales, heads.dtype.element_ty, POWER)
 
 
 def gate_heads(heads: Tensor, projected: Tensor | None, form: Form) -> Activation:
@@ -61,7 +66,8 @@ def gate_heads(heads: Tensor, projected: Tensor | None, form: Form) -> Activatio
     out = allocate(rows, count * size, heads, form)
     stride = 0 if projected is None else projected.stride(0)
     grid = triton.cdiv(count * size, GROUP), rows // TILE_ROWS
-    _gate_heads[grid](heads.contiguous(), projected, *out, rows, stride, count * size, size, TILE_ROWS)
+    sizes = stride, count * size, size, TILE_ROWS
+    _gate_heads[grid](heads.contiguous(), projected, *out, rows, *sizes, Form.POWER_OF_TWO in form)
     return out
 
 
@@ -69,6 +75,7 @@ def gate_heads(heads: Tensor, projected: Tensor | None, form: Form) -> Activatio
 def _gated_norm(
     heads, gates, weight, plain, codes, scales, rows, eps,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
+    POWER: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -83,7 +90,7 @@ def _gated_norm(
         * for_each_row(weight, row[:, None], within, inside)
     )
     x *= gate * tl.sigmoid(gate)
-    emit(x, at, inside, head * rows + row, None, plain, codes, scales, heads.dtype.element_ty)
+    emit(x, at, inside, head * rows + row, None, plain, codes, scales, heads.dtype.element_ty, POWER)
 
 
 def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, eps: float, form: Form) -> Activation:
@@ -94,5 +101,6 @@ def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, eps: float, form: Fo
         return gate_heads(plain.view_as(heads), None, form)
     out = allocate(rows, count * size, heads, form)
     sizes = gate.stride(0), count * size, size, triton.next_power_of_2(size), TILE_ROWS
-    _gated_norm[(count, rows // TILE_ROWS)](heads, gate, weight, *out, rows, eps, *sizes)
+    grid = count, rows // TILE_ROWS
+    _gated_norm[grid](heads, gate, weight, *out, rows, eps, *sizes, Form.POWER_OF_TWO in form)
     return out

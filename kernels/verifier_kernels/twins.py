@@ -33,7 +33,7 @@ class Sequences(NamedTuple):
 def _emit(x: Tensor, dtype: torch.dtype, form: Form) -> Activation:
     x = x.to(dtype)
     plain = x if Form.PLAIN in form else None
-    return Activation(plain, *quantise(x)) if Form.QUANTISED in form else Activation(plain)
+    return Activation(plain, *quantise(x, form)) if Form.QUANTISED in form else Activation(plain)
 
 
 def _widened(x: Tensor) -> Tensor:
