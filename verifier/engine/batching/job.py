@@ -1,6 +1,5 @@
 """A request on its way through the engine."""
 
-import hashlib
 import math
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass, field
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from verifier.engine.digests import prefix_digests
 from verifier.engine.interface import EngineInfo, Ids, Request, Scores
 from verifier.engine.model.batch import Recurrence
 from verifier.errors import BadInput
@@ -62,11 +62,7 @@ class Chunk(NamedTuple):
 
 def new_job(request: Request, future: Future[Scores], arrival: int) -> Job:
     tokens = np.concatenate([request.prompt, request.output[:-1]]).astype(np.uint32)
-    digest, keys = hashlib.sha256(), []
-    for stop in range(BLOCK, len(tokens) + 1, BLOCK):
-        digest.update(tokens[stop - BLOCK : stop].data)
-        keys.append(digest.digest())
-    return Job(request, future, (request.deadline, arrival), tokens, keys)
+    return Job(request, future, (request.deadline, arrival), tokens, prefix_digests(tokens, BLOCK))
 
 
 def check_request(request: Request, info: EngineInfo) -> None:

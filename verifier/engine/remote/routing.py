@@ -1,12 +1,12 @@
 """Which replica gets a request: the one that should finish it first."""
 
-import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import TypeVar
 
+from verifier.engine.digests import prefix_digests
 from verifier.engine.interface import Ids, Request
 
 PREFIX_STEP = 256  # tokens; a shorter gain is not worth choosing a replica for
@@ -14,12 +14,7 @@ REMEMBERED_STEPS = 1024  # for each replica: about what a GPU's prefix cache hol
 
 
 def prefix_keys(ids: Ids) -> list[bytes]:
-    """For each whole step, a digest of every token up to its end."""
-    digest, keys = hashlib.sha256(), []
-    for stop in range(PREFIX_STEP, len(ids) + 1, PREFIX_STEP):
-        digest.update(ids[stop - PREFIX_STEP : stop].tobytes())
-        keys.append(digest.digest())
-    return keys
+    return prefix_digests(ids, PREFIX_STEP)
 
 
 class Lane:
