@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import publish_multimodal, quantise_blocks, save_tiny, tiny_model
+from support.checkpoints import publish_multimodal, quantise_blocks, quantise_channels, save_tiny, tiny_model
 from support.engines import DEVICES, WIDE_HYBRID, logprob_errors, open_engine, reference_logits, request
 from support.shared import transcripts
 from verifier.engine.interface import Request
@@ -33,15 +33,27 @@ PACKED = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3.5": ("qwen3_5", {}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
+    "mistral, with a window that holds the context": ("mistral", {}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "yarn, tuned": (
+        "qwen2",
+        {
+            "rope_parameters": YARN
+            | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3, "truncate": False}
+        },
+    ),
 }
 THROUGH_TRANSFORMERS = {
     "gpt2": ("gpt2", {}),
-    "capped logits": (
+    "capped logits and attention": (
         "gemma2",
-        {"head_dim": 16, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None},
+        {"head_dim": 16, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.2},
     ),
     "gelu": ("llama", {"hidden_act": "gelu"}),
-    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "yarn with mscale": ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+    "mistral with a short window": ("mistral", {"sliding_window": 16}),
     "sliding window": ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),
 }
 
@@ -50,6 +62,7 @@ THROUGH_TRANSFORMERS = {
 def test_float32_logprobs_are_within_1e_4_of_transformers(tmp_path, name):
     family, config = (PACKED | THROUGH_TRANSFORMERS)[name]
     model = tiny_model(family, **config)
+    model.set_attn_implementation("eager")
     with open_engine(save_tiny(tmp_path, family, **config), batch_tokens=128) as engine:
         assert (engine.info.stack["decoder"] == "packed") == (name in PACKED)
         for one in request(1, 1), request(70, 200):
@@ -98,8 +111,8 @@ def test_a_hybrid_agrees_with_step_by_step_decoding(tmp_path):
     assert (scores.rank == 1).all()
 
 
-def fp8_reference(folder, family, config, round_inputs):
-    """Transformers over the dequantised weights, with each FP8 layer's input rounded by arithmetic."""
+def fp8_reference(folder, family, config, round_inputs=False):
+    """Transformers over the dequantised weights, and with each block FP8 layer's input rounded if asked."""
 
     def rounded(_, arguments):
         groups = arguments[0].double().unflatten(-1, (-1, 128))
@@ -117,30 +130,49 @@ def fp8_reference(folder, family, config, round_inputs):
             parameter *= torch.kron(scales.float(), torch.ones(128, 128))[: len(parameter)]
             if round_inputs:
                 model.get_submodule(name.removesuffix(".weight")).register_forward_pre_hook(rounded)
+        parameter *= tensors.get(f"{name}_scale", 1)
     return model
 
 
 @pytest.mark.parametrize(
-    ("family", "unquantised"),
-    [("qwen3_5", ("in_proj_a", "in_proj_b")), ("qwen3_5", ("in_proj_z", "k_proj")), ("qwen2", ())],
+    ("family", "quantise", "unquantised"),
+    [
+        ("qwen3_5", quantise_blocks, ("in_proj_a", "in_proj_b")),
+        ("qwen3_5", quantise_blocks, ("in_proj_z", "k_proj")),
+        ("qwen2", quantise_blocks, ()),
+        ("qwen3_5", quantise_channels, ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")),
+        ("mistral", quantise_channels, ("up_proj",)),
+    ],
 )
-def test_fp8_matches_a_dequantised_reference_that_rounds_its_activations(tmp_path, family, unquantised):
+def test_widened_fp8_is_within_1e_4_of_the_dequantised_model(
+    tmp_path, monkeypatch, family, quantise, unquantised
+):
+    monkeypatch.setattr("verifier.engine.model.linear.CPU_TILE", 1)  # so that matrices take several tiles
     config = {"hidden_size": 128, "intermediate_size": 256}
-    folder = quantise_blocks(save_tiny(tmp_path, family, **config), unquantised)
-    rounding, plain = (fp8_reference(folder, family, config, flag) for flag in (True, False))
-    requests = [request(1, 3, seed) for seed in range(12)]
+    folder = quantise(save_tiny(tmp_path, family, **config), unquantised)
+    model, one = fp8_reference(folder, family, config), request(30, 70)
     with open_engine(publish_multimodal(folder) if family == "qwen3_5" else folder) as engine:
-        results = [(engine.submit(one).result(), one) for one in requests]
+        assert engine.info.stack["decoder"] == "packed"
+        assert logprob_errors(engine.submit(one).result(), reference_logits(model, one), one).max() < 1e-4
 
-    def typical_error(model):
-        return np.median(
-            [logprob_errors(scores, reference_logits(model, one), one).max() for scores, one in results]
-        )
 
-    # Rarely, float32 noise tips an activation into the next FP8 value and moves every later row. So the
-    # sequences are short and the median one is judged, at float32's own tolerance.
-    assert typical_error(rounding) < 1e-4
-    assert typical_error(plain) > 1e-2
+@pytest.mark.parametrize("activation", ["silu", "gelu"], ids=["packed", "transformers"])
+def test_power_of_two_scales_round_the_weights_again_and_are_named_in_the_stack(tmp_path, activation):
+    config = {"hidden_size": 128, "intermediate_size": 256, "hidden_act": activation}
+    folder, one = quantise_blocks(save_tiny(tmp_path, **config)), request(30, 70)
+    model = fp8_reference(folder, "llama", config)
+    for name, weight in model.named_parameters():
+        for block in (part for rows in weight.split(128) for part in rows.split(128, -1) if "_proj" in name):
+            scale = 2 ** (block.abs().max() / 448).log2().ceil()
+            block.copy_((block / scale).to(torch.float8_e4m3fn).float() * scale)
+    errors = {}
+    for scales in "stored", "power-of-two":
+        with open_engine(folder, fp8_scales=scales) as engine:
+            scores = engine.submit(one).result()
+            errors[engine.info.stack["fp8-scales"]] = logprob_errors(
+                scores, reference_logits(model, one), one
+            ).max()
+    assert errors["power-of-two"] < 1e-4 < 1e-2 < errors["stored"]
 
 
 @pytest.mark.gpu
@@ -150,7 +182,7 @@ def test_the_fp8_matmul_agrees_with_the_dequantised_reference(tmp_path):
     with open_engine(folder, "cuda") as engine:
         errors = logprob_errors(engine.submit(one).result(), reference_logits(model, one), one)
         assert "block-fp8" in engine.info.stack["matmul"] or torch.cuda.get_device_capability() != (9, 0)
-    assert errors.mean() < 0.3  # bf16 noise tips many FP8 roundings: the CPU path gives 0.19
+    assert errors.mean() < 0.3  # bf16 noise tips many FP8 roundings
 
 
 def test_smollm2_is_within_0_03_of_vllms_own_prefill():

@@ -7,16 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from support.engines import admit, assert_same_bits, finish, ids, request, score
-from verifier.engine.batching.loading import load_runner
+from support.engines import admit, assert_same_bits, finish, ids, request, score, warm_runner
+from verifier.engine.batching import loading
 from verifier.engine.batching.loop import Loop
-from verifier.engine.batching.runner import PackedRunner
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.model.decoder import Decoder
 from verifier.engine.model.flash import FlashAttention
-from verifier.engine.model.layers import Parts
 from verifier.engine.model.shapes import SHAPES
-from verifier.engine.model.weights import RandomWeights
 from verifier_kernels.operations import TWINS
 
 pytestmark = pytest.mark.gpu
@@ -26,37 +22,47 @@ LONG = request(6100, 300, top_k=20)  # reaches the fourth attention tile
 
 
 @pytest.fixture(scope="module", params=["qwen3-8b", "qwen3.8-27b-fp8"])
-def warm_runner(request):
-    with torch.inference_mode():
-        runner = load_runner(EngineConfig(Path(), "cuda"), SHAPES[request.param] | {"num_hidden_layers": 4})
-        runner.warm_up(BATCH)
-    return runner
+def loaded(request):
+    shape = SHAPES[request.param] | {"num_hidden_layers": 4}
+    return shape, warm_runner(EngineConfig(Path(), "cuda"), shape)
 
 
 @pytest.fixture
-def runner(warm_runner, monkeypatch):
+def runner(loaded, monkeypatch):
     """Fails any test during which Triton compiles a kernel."""
     compiled = []
     monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda **about: compiled.append(about["repr"]))
-    yield warm_runner
+    yield loaded[1]
     assert compiled == []
 
 
 def test_the_fast_paths_pass_their_trials(runner):
     assert runner.graphs.sizes == list(range(64, 513, 64))
+    assert "twins" not in runner.stack and "slabs" not in runner.stack["matmul"]
     if torch.cuda.get_device_capability() == (9, 0):
         assert runner.stack["attention"] == "flash+cudnn"
-        assert runner.stack["matmul"] == "block-fp8 " * runner.decoder.shape.block_fp8 + "cublaslt"
+        assert runner.stack["matmul"] == "block-fp8 " * bool(runner.decoder.shape.fp8) + "cublaslt"
 
 
-def test_the_kernels_agree_with_their_twins(runner):
-    shape, ops = runner.decoder.shape, TWINS._replace(row_multiple=64)
+def test_the_kernels_agree_with_their_twins(loaded, monkeypatch):
+    (shape, runner), ops = loaded, TWINS._replace(row_multiple=64)
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: (ops, []))
+    monkeypatch.setattr(loading, "choose_attention", lambda *_: FlashAttention(ops))
     with torch.inference_mode():
-        weights = RandomWeights(runner.device, torch.bfloat16, shape.block_fp8)
-        twins = PackedRunner(Decoder(Parts(shape, weights, torch.bfloat16, ops, FlashAttention(ops))), 0)
+        twins = loading.load_runner(EngineConfig(Path(), "cuda"), shape)
     [ours], [expected] = (score(each, LONG, batch_tokens=BATCH) for each in (runner, twins))
     # bf16 noise tips FP8 roundings. Unrelated logits would differ by 0.8 on the 8B and 2 on the 27B.
-    assert np.abs(ours.logprob - expected.logprob).mean() < (0.3 if shape.block_fp8 else 0.04)
+    assert np.abs(ours.logprob - expected.logprob).mean() < (0.3 if runner.decoder.shape.fp8 else 0.04)
+
+
+def test_streaming_changes_no_bit(loaded):
+    shape, resident = loaded
+    streamed = warm_runner(EngineConfig(Path(), "cuda", weight_memory=0), shape)
+    requests = [LONG, *(request(500, 500, seed, top_k=20) for seed in range(16))]
+    ours, expected = (score(each, *requests, batch_tokens=BATCH) for each in (streamed, resident))
+    assert streamed.memory.host_bytes
+    for actual, wanted in zip(ours, expected, strict=True):
+        assert_same_bits(actual, wanted)
 
 
 def test_a_task_has_the_same_bits_alone_packed_and_chunked(runner):

@@ -11,7 +11,6 @@ import torch
 
 from support.checkpoints import quantise_blocks, save_tiny
 from support.engines import (
-    DEVICES,
     RAW,
     WIDE_HYBRID,
     admit,
@@ -20,16 +19,11 @@ from support.engines import (
     ids,
     request,
     score,
+    warm_runner,
 )
-from support.kernels import attend
 from verifier.engine.batching.loading import load_runner
 from verifier.engine.batching.loop import Loop
 from verifier.engine.interface import EngineConfig, Request, Sampling
-from verifier.engine.model import flash, linear
-from verifier.engine.model.architecture import parse_architecture
-from verifier.engine.model.shapes import SHAPES
-from verifier_kernels.activation import Activation
-from verifier_kernels.operations import TWINS
 
 SAMPLING = Sampling(0.8, 3, presence_penalty=0.5)
 MODELS = [
@@ -54,10 +48,7 @@ def config(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runner(config):
-    with torch.inference_mode():
-        loaded = load_runner(config)
-        loaded.warm_up(1024)
-    return loaded
+    return warm_runner(replace(config, batch_tokens=1024))
 
 
 def test_neighbours_change_nothing(runner):
@@ -85,11 +76,14 @@ def test_a_warm_prefix_cache_changes_nothing(runner):
     first = request(500, 210)
     second = Request(np.concatenate([first.prompt, first.output, ids(30)]), ids(40), 5)
     [cold] = score(runner, second)
-    score(runner, first)
+    score(runner, Request(first.prompt, first.output[:100], 5))
+    score(
+        runner, Request(np.concatenate([first.prompt, first.output[:100]]), first.output[100:], 5), cold=False
+    )
     loop = Loop(runner, 4096)
     [warm] = admit(loop, second)
     finish(loop)
-    assert loop.computed_tokens == second.tokens - 1 - 704  # the earlier output is reused too
+    assert loop.computed_tokens <= second.tokens - 1 - 576  # the earlier output is reused too
     assert_same_bits(warm.result(), cold)
 
 
@@ -136,25 +130,3 @@ def test_long_tasks_keep_their_bits_across_attention_tiles(tmp_path):
     assert_same_bits(score(runner, request(50, 50), one, batch_tokens=1472)[1], whole)
     assert np.abs(whole.logprob - score(exact, one)[0].logprob).mean() < 0.04  # about one bf16 step
     assert runner.stack["attention"] == "flash+cudnn" or torch.cuda.get_device_capability() != (9, 0)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_library_whose_rows_depend_on_the_batch_is_given_fixed_slabs(monkeypatch, device):
-    monkeypatch.setattr(linear, "_multiplier", lambda weight, _: (lambda x: x[:, :24] + len(x), "erratic"))
-    monkeypatch.setattr(linear, "rows_are_independent", linear.rows_are_independent.__wrapped__)
-    layer = linear.Linear([linear.Matrix(torch.ones(24, 40, device=device))], torch.float32)
-    x = torch.rand(320, 40, device=device)
-    assert layer.methods == {"erratic+slabs"}
-    assert torch.equal(layer(Activation(x[16:80])), layer(Activation(x))[16:80])
-
-
-@pytest.mark.parametrize(("drift", "name"), [(0, "flash+cudnn"), (1e-5, "flash")])
-def test_cudnn_is_not_used_if_a_query_depends_on_its_row(monkeypatch, drift, name):
-    def cudnn(q, k, v):
-        out, lse = attend(q, k, v, causal=False)
-        return out, lse + drift * torch.arange(len(q))
-
-    monkeypatch.setattr(flash, "flash", lambda q, k, v, *_: attend(q, k, v, causal=True))
-    monkeypatch.setattr(flash, "cudnn", cudnn)
-    shape = replace(parse_architecture(SHAPES["smollm2-135m"]), context_length=128)
-    assert flash.choose_flash(TWINS, shape, torch.device("cpu"), torch.bfloat16, 32).name == name

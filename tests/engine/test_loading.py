@@ -133,4 +133,4 @@ def test_a_config_with_a_bom_and_an_older_rope_layout_reads_the_same(tmp_path):
 def test_the_27b_shape_is_three_recurrent_layers_to_each_attention_layer():
     shape = parse_architecture(SHAPES["qwen3.8-27b-fp8"])
     assert shape.recurrent == (True, True, True, False) * 16
-    assert (shape.rotary, shape.block_fp8, sum(shape.delta.widths)) == (64, True, 10_240)
+    assert (shape.rotary, shape.fp8.in_blocks, sum(shape.delta.widths)) == (64, True, 10_240)

@@ -10,6 +10,7 @@ import torch
 
 from support.checkpoints import save_tiny
 from support.engines import assert_same_bits, ids, open_engine, request
+from verifier.engine.batching.runner import PackedRunner
 from verifier.engine.device import describe
 from verifier.engine.interface import Request, Sampling
 from verifier.engine.local import LocalEngine
@@ -88,6 +89,21 @@ def test_after_a_device_error_every_pending_and_later_request_fails(folder):
         assert engine.broken and isinstance(engine.submit(request(1, 1)).exception(), EngineFault)
 
 
+def test_a_request_goes_before_the_rest_of_the_warm_up(folder, monkeypatch):
+    answered = threading.Event()
+
+    def steps(runner, budget):
+        while not answered.wait(0.01):
+            yield
+
+    monkeypatch.setattr(PackedRunner, "warm_up_steps", steps)
+    with open_engine(folder) as engine:
+        assert len(engine.submit(request(3, 4)).result().rank) == 4 and not engine.warm
+        answered.set()
+        engine.wait_warm()
+        assert engine.warm
+
+
 def test_closing_settles_every_future_and_refuses_more(folder):
     with open_engine(folder, batch_tokens=64) as engine:
         futures = [engine.submit(request(100, 100, seed)) for seed in range(40)]
@@ -105,6 +121,8 @@ def test_closing_settles_every_future_and_refuses_more(folder):
         ({"dtype": "int8"}, "dtype 'int8'"),
         ({"batch_tokens": 10}, "at least 64"),
         ({"prefix_cache_bytes": -1}, "negative"),
+        ({"weight_memory": -1}, "weight_memory must not be negative"),
+        ({"fp8_scales": "ue8m0"}, "stored or power-of-two"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_cause(folder, settings, cause):
@@ -120,3 +138,19 @@ def test_an_unknown_shape_lists_the_known_ones():
 def test_a_device_describes_its_memory():
     info = describe("cpu")
     assert info.name and 0 < info.free_bytes <= info.total_bytes
+
+
+@pytest.mark.parametrize(("cuda", "cause"), [("13.0", "version 580 or later"), (None, "built without CUDA")])
+def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_cpu(tmp_path, monkeypatch, cuda, cause):
+    monkeypatch.setattr("verifier.engine.device.DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert describe().device == "cpu"
+    (tmp_path / "nvidia0").touch()
+    for name in None, "cuda":
+        with pytest.raises(BadInput, match=cause):
+            describe(name)
+    assert describe("cpu").device == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert describe().device == "cpu"

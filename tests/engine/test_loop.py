@@ -169,11 +169,24 @@ def test_a_repeated_task_reuses_its_prompt_but_recomputes_the_scored_rows(runner
 def test_the_cache_rests_while_nothing_repeats_and_wakes_when_something_does(runner, monkeypatch):
     monkeypatch.setattr("verifier.engine.batching.prefix.PATIENCE", 1)
     score(runner, request(600, 2))
-    size, turn = runner.cache.size, request(600, 2, seed=1)
+    size, turn = len(runner.cache._blocks), request(600, 2, seed=1)
     score(runner, turn, cold=False)
-    assert runner.cache.size == size
+    assert len(runner.cache._blocks) == size
     score(runner, turn, cold=False)
-    assert runner.cache.size == 2 * size
+    assert len(runner.cache._blocks) == 2 * size
+
+
+def test_a_task_is_cut_to_save_its_last_state_only_once_conversations_are_seen(runner):
+    def next_turn(one):
+        return Request(np.concatenate([one.prompt, one.output, ids(20)]), ids(300), 5)
+
+    batches, first = watch(runner), request(512, 512)
+    score(runner, first)
+    assert batches == [[1023]]
+    score(runner, next_turn(first), cold=False)
+    batches.clear()
+    score(runner, next_turn(next_turn(first)), cold=False)
+    assert sum(map(sum, batches)) == 1663 - 1280
 
 
 def test_the_same_block_after_another_past_is_not_reused(runner):
@@ -184,7 +197,8 @@ def test_the_same_block_after_another_past_is_not_reused(runner):
 
 
 @pytest.mark.parametrize("capacity", [0, 1_000, 900_000])
-def test_the_cache_stays_within_its_bound_and_keeps_the_newest(folder, capacity):
+def test_the_cache_stays_within_its_bound_and_keeps_the_newest(folder, capacity, monkeypatch):
+    monkeypatch.setattr("verifier.engine.batching.prefix.LONG_SEQUENCE", 0)
     runner = load_runner(EngineConfig(folder, "cpu", prefix_cache_bytes=capacity))
     for seed in range(4):
         last = request(600, 50, seed)

@@ -1,11 +1,15 @@
+import math
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verifier.engine.model.selftest import cases, check, self_test
-from verifier_kernels.activation import dequantise, quantise
+from verifier.engine.model.samples import Sample
+from verifier.engine.model.selftest import check, self_test, small_cases
+from verifier_kernels.activation import FP8, Form, dequantise, quantise
+from verifier_kernels.fp8 import round_again, widen
 from verifier_kernels.operations import TWINS
 
 CPU = torch.device("cpu")
@@ -36,11 +40,40 @@ def test_quantising_keeps_three_bits_of_every_group_and_survives_zeros():
 
 
 def test_the_self_test_names_a_wrong_kernel_and_survives_a_broken_one():
-    case = dict(cases(CPU, torch.bfloat16, False))["swiglu"]
+    case, sample = small_cases(False)["swiglu"], Sample((5,), CPU, torch.bfloat16)
     wrong = TWINS._replace(swiglu=lambda x, form: TWINS.swiglu(x.flip(1), form))
-    assert check("swiglu", case, TWINS, torch.bfloat16).ok
-    assert "differs from the twin's at [[0, " in check("swiglu", case, wrong, torch.bfloat16).detail
-    assert check("swiglu", case, TWINS._replace(swiglu=None), torch.bfloat16)[:2] == ("swiglu", False)
+    assert check("swiglu", case, TWINS, sample).ok
+    assert "differs from the twin's at [[0, " in check("swiglu", case, wrong, sample).detail
+    assert check("swiglu", case, TWINS._replace(swiglu=None), sample)[:2] == ("swiglu", False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_widening_gives_every_code_the_value_that_torch_does(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(2, 128)[:, :127].contiguous().view(FP8)  # all but NaN
+    scales, wide = torch.tensor([[0.37], [3e-4]]), torch.empty(2, 127, dtype=dtype)
+    widen(codes, scales, wide)
+    assert torch.equal(wide, (codes.float() * scales).to(dtype))
+
+
+@given(st.integers(1, 300), st.integers(0, 99))
+def test_rounding_again_follows_vllms_rule_block_by_block(rows, seed):
+    generator = torch.Generator().manual_seed(seed)
+    codes = (64 * torch.randn(rows, 256, generator=generator)).clamp(-448, 448).to(FP8)
+    scales = torch.rand(-(-rows // 128), 2, generator=generator) / 50
+    scales[0, 0] *= seed % 2  # a block of zeros
+    before = codes.float()
+    again = round_again(codes, scales)
+    for row, column in np.ndindex(*scales.shape):
+        block = np.s_[128 * row : 128 * row + 128, 128 * column : 128 * column + 128]
+        wide = before[block] * scales[row, column]
+        scale = 2.0 ** math.ceil(math.log2(max(wide.abs().max().item(), 1e-4) / 448))
+        assert again[row, column] == scale
+        assert torch.equal(codes[block].float(), (wide / scale).to(FP8).float())
+
+
+def test_an_activations_scale_can_be_rounded_up_to_a_power_of_two():
+    x = torch.tensor([448.0, 449.0, 100.0]).repeat_interleave(128)[None]
+    assert quantise(x, Form.QUANTISED | Form.POWER_OF_TWO)[1][:, 0].tolist() == [1, 2, 0.25]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

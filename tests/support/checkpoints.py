@@ -45,6 +45,24 @@ FP8_SETTINGS = {
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
 }
+# As llm-compressor writes its FP8_DYNAMIC scheme.
+CHANNEL_SETTINGS = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head", "re:.*linear_attn.*"],
+    "kv_cache_scheme": None,
+    "sparsity_config": {},
+    "transform_config": {},
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True},
+            "input_activations": {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True},
+            "output_activations": None,
+        }
+    },
+}
 
 
 def keep_transformers_off_fla():
@@ -101,18 +119,38 @@ def quantise_blocks(folder, unquantised=("in_proj_a", "in_proj_b")):
     """Turn the projections into e4m3 in 128 x 128 blocks, each with a bf16 `weight_scale_inv`."""
 
     def change(tensors):
-        for name, weight in list(tensors.items()):
-            if "_proj" in name and name.endswith(".weight") and name.split(".")[-2] not in unquantised:
-                blocks = torch.nn.functional.pad(weight.float(), (0, 0, 0, -len(weight) % 128))
-                blocks = blocks.view(len(blocks) // 128, 128, -1, 128)
-                scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).bfloat16()
-                codes = (blocks / scales).clamp(-448, 448).view(-1, weight.shape[1])[: len(weight)]
-                tensors[name] = codes.to(torch.float8_e4m3fn)
-                tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+        for name, weight in _projections(tensors, unquantised):
+            blocks = torch.nn.functional.pad(weight.float(), (0, 0, 0, -len(weight) % 128))
+            blocks = blocks.view(len(blocks) // 128, 128, -1, 128)
+            scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).bfloat16()
+            codes = (blocks / scales).clamp(-448, 448).view(-1, weight.shape[1])[: len(weight)]
+            tensors[name] = codes.to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
 
     edit_tensors(folder / "model.safetensors", change)
     edit_config(folder, quantization_config=FP8_SETTINGS)
     return folder
+
+
+def quantise_channels(folder, unquantised=("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")):
+    """Turn the projections into e4m3 with a bf16 `weight_scale` for each output, as the testnet's 4B is."""
+
+    def change(tensors):
+        for name, weight in _projections(tensors, unquantised):
+            scales = tensors[f"{name}_scale"] = (weight.abs().amax(1, keepdim=True) / 448).bfloat16()
+            tensors[name] = (weight.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    edit_tensors(folder / "model.safetensors", change)
+    edit_config(folder, quantization_config=CHANNEL_SETTINGS)
+    return folder
+
+
+def _projections(tensors, unquantised):
+    return [
+        (name, weight)
+        for name, weight in tensors.items()
+        if "_proj" in name and name.endswith(".weight") and name.split(".")[-2] not in unquantised
+    ]
 
 
 def publish_multimodal(folder):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from verifier.engine.batching.job import new_job
+from verifier.engine.batching.loading import load_runner
 from verifier.engine.batching.loop import Loop
 from verifier.engine.interface import Draws, EngineConfig, Request
 from verifier.engine.local import LocalEngine
@@ -42,6 +43,13 @@ def request(prompt, output, seed=0, top_k=5, **settings):
 
 def open_engine(folder, device="cpu", **settings):
     return LocalEngine(EngineConfig(folder, device, **settings))
+
+
+def warm_runner(config, random_shape=None):
+    with torch.inference_mode():
+        runner = load_runner(config, random_shape)
+        list(runner.warm_up_steps(runner.memory.batch_tokens))
+    return runner
 
 
 def admit(loop, *requests):

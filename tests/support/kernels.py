@@ -1,5 +1,5 @@
-"""The CUDA path without a GPU. Each function here runs in a process of its own, set up by `interpret` or
-`target_hopper`, because Triton decides between interpreting and compiling when it is imported."""
+"""The CUDA path's arithmetic without a GPU. Each function here runs in a process of its own, set up by
+`interpret`, because Triton decides between interpreting and compiling when it is imported."""
 
 import builtins
 import os
@@ -8,27 +8,23 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from multiprocessing import get_context
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from support.engines import admit, score
-from verifier.engine.batching.graphs import Graphs
-from verifier.engine.batching.loop import Loop
-from verifier.engine.batching.runner import PackedRunner
-from verifier.engine.model import linear, selftest
-from verifier.engine.model.architecture import parse_architecture
-from verifier.engine.model.decoder import Decoder
+from support.engines import score
+from support.fake_gpu import require_cublaslt_layout
+from verifier.engine.batching import graphs, loading
+from verifier.engine.interface import EngineConfig
+from verifier.engine.model import matmul, selftest
 from verifier.engine.model.flash import choose_flash
-from verifier.engine.model.layers import Parts
-from verifier.engine.model.weights import Checkpoint
-from verifier.files import read_json
+from verifier.engine.model.samples import Sample
 from verifier_kernels.activation import FP8
 from verifier_kernels.operations import TWINS, fused
 
 CPU = torch.device("cpu")
 CUDNN_PLANS = set()  # the shapes and strides that cuDNN has been given
-LAUNCHED = {}  # in the Hopper process: each compiled variant, by its hash
 
 
 def process(initializer):
@@ -70,33 +66,6 @@ def interpret():
     interpreter.InterpreterBuilder.create_dot, interpreter.InterpreterBuilder.binary_op = dot, arithmetic
     # Its loop counters are Python integers, which lack the `.to` that fla calls.
     chunk_delta_h.range = lambda count: (tl.full([], index, tl.int32) for index in builtins.range(count))
-    _stand_in_for_cuda_libraries()
-
-
-def target_hopper():
-    """Make every launch compile its kernel for an H100, with the real specialisation, and run nothing."""
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    import fla.utils  # it must look for a device before there seems to be one
-
-    fla.utils.IS_TF32_SUPPORTED = True  # which chooses the solver that an H100 runs
-    import fla.ops.gated_delta_rule
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
-
-    driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        )
-    )
-
-    def run(function, *args, grid, warmup, compile_only=JITFunction.run, **kwargs):
-        kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
-        LAUNCHED[kernel.hash] = kernel
-
-    JITFunction.run = run
     _stand_in_for_cuda_libraries()
 
 
@@ -143,35 +112,35 @@ def _stand_in_for_cuda_libraries():
         )
 
     def scaled_mm(a, b, a_scales, b_scales, out_dtype):
-        """Insists on the layout that cuBLASLt wants: all but the left operand in column order."""
-        rows, inner = a.shape
-        assert (
-            rows % 64 == 0
-            and a.is_contiguous()
-            and all(x.t().is_contiguous() for x in (b, a_scales, b_scales))
-        )
-        assert a_scales.shape == (rows, inner // 128) and b_scales.shape == (inner // 128, b.shape[1] // 128)
+        require_cublaslt_layout(a, b, a_scales, b_scales)
         b = b.double() * b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
         return ((a.double() * a_scales.repeat_interleave(128, 1)) @ b).to(out_dtype)
 
     _library = torch.library.Library("aten", "IMPL")
     _library.impl("_flash_attention_forward", flash, "CPU")
     _library.impl("_scaled_dot_product_cudnn_attention", cudnn, "CPU")
-    torch._scaled_mm, linear.has_block_fp8 = scaled_mm, lambda device: True
+    torch._scaled_mm, matmul.has_block_fp8 = scaled_mm, lambda device: True
+    matmul.row_counts = lambda device, most: [64]
 
 
-def check_kernel(name, dtype):
-    return selftest.check(name, dict(selftest.cases(CPU, dtype, True))[name], fused(), dtype)
-
-
-def cuda_runner(folder, ops, tile, cache_bytes=1 << 30):
-    """The runner as CUDA would build it, on CPU tensors."""
-    shape = parse_architecture(read_json(folder / "config.json"))
-    attend = choose_flash(TWINS, shape, CPU, torch.bfloat16, tile)
-    attend._ops = ops
-    return PackedRunner(
-        Decoder(Parts(shape, Checkpoint(folder, CPU), torch.bfloat16, ops, attend)), cache_bytes
+def check_kernel(label, dtype):
+    return selftest.check(
+        label, selftest.small_cases(True)[label], fused(), Sample((3, 1, 2, 66), CPU, dtype)
     )
+
+
+def cuda_runner(folder, ops, tile, **settings):
+    """The runner as CUDA would build it, on CPU tensors."""
+
+    def attention(_, shape, device, dtype, rows):
+        attend = choose_flash(TWINS, shape, device, dtype, tile)
+        attend._ops = ops
+        return attend
+
+    with patch.multiple(
+        loading, choose_kernels=lambda *_: (ops, []), choose_attention=attention, BATCH_TOKENS={"cpu": 128}
+    ):
+        return loading.load_runner(EngineConfig(folder, "cpu", **settings))
 
 
 def score_on_kernels(folder, requests, tile, batch_tokens):
@@ -213,29 +182,7 @@ def score_with_and_without_graphs(folder, requests, stale=False):
         return SimpleNamespace(replay=replay), *outputs
 
     launched = score(runner, *requests)
-    Graphs._record = record
-    runner.graphs.capture()
+    graphs.Graphs._record, graphs.MOST_ROWS = record, 192
+    list(runner.graphs.capture())
     replays.clear()
     return launched, score(runner, *requests), replays
-
-
-@torch.inference_mode()
-def compile_for_hopper(folder, tile, requests):
-    """Warm up, then run the requests. Returns what each stage compiled, as (name, shared memory, PTX)."""
-
-    def taken(known):
-        return [
-            (kernel.name, kernel.metadata.shared, kernel.asm["ptx"])
-            for key, kernel in LAUNCHED.items()
-            if key not in known
-        ]
-
-    LAUNCHED.clear()
-    runner = cuda_runner(folder, fused(), tile)
-    runner.rehearse(4 * tile)
-    warm, known = taken({}), set(LAUNCHED)
-    loop = Loop(runner, 4 * tile)
-    admit(loop, *requests)
-    while chunks := runner.plan([job for job in loop.jobs if job.done < len(job.tokens)], 4 * tile):
-        runner.launch(chunks, 4 * tile)
-    return warm, taken(known)

@@ -46,7 +46,7 @@ def plain_rates(
     """Transformers, one Task a call, then `log_softmax` and `topk`, on random unquantised weights."""
     from transformers import AutoModelForCausalLM
 
-    from verifier.engine.batching.fallback import context_length, transformers_config
+    from verifier.engine.model.foreign import context_length, transformers_config
 
     unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
     settings = transformers_config(unquantised).get_text_config()

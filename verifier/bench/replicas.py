@@ -14,8 +14,7 @@ from verifier.bench.costs import HostOnly
 from verifier.bench.stub import FixedDelay
 from verifier.bench.tasks import TESTNET_TOP_K, commit, stand_in_profile
 from verifier.bench.workloads import Tokens
-from verifier.engine.interface import EngineInfo, Request, Scores
-from verifier.engine.local import BATCH_TOKENS
+from verifier.engine.interface import BATCH_TOKENS, EngineInfo, Request, Scores
 from verifier.engine.model.shapes import SHAPES
 from verifier.engine.remote.cluster import ClusterEngine, Placement
 from verifier.errors import VerifierError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -26,6 +26,22 @@ RayAddress = Annotated[
 ]
 Replicas = Annotated[
     int | None, typer.Option("--replicas", min=1, help="For --engine ray. By default one for each GPU.")
+]
+WeightMemory = Annotated[
+    str | None,
+    typer.Option(
+        "--weight-memory",
+        metavar="SIZE",
+        help="The most device memory that weights may take, such as 512MiB or 18GB. By default, what fits.",
+    ),
+]
+Scales = Annotated[
+    Literal["stored", "power-of-two"],
+    typer.Option(
+        "--fp8-scales",
+        case_sensitive=False,
+        help="Block FP8 weights as they are stored, or rounded again as vLLM does with DeepGEMM.",
+    ),
 ]
 
 

@@ -14,11 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from verifier.engine.host import host_memory, processor_name
 from verifier.errors import BadInput
 from verifier.files import cache_dir
 from verifier_kernels.operations import TWINS, Operations, fused
 
 ALIGNMENT = 16  # bytes. Triton compiles a kernel again for a pointer that is aligned differently.
+DEVICE_FILES = Path("/dev")
+LEAST_DRIVER = {"12": "version 525 or later", "13": "version 580 or later"}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class DeviceInfo:
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
+    """With no name, a GPU if the host has one. One that torch cannot use is an error, and not a CPU."""
+    if not name and not torch.cuda.is_available() and _has_nvidia_card():
+        raise BadInput(
+            f"this host has an NVIDIA GPU, but {_why_no_cuda()}. To use the CPU, set the device to cpu"
+        )
     try:
         device = torch.device(str(name or ("cuda" if torch.cuda.is_available() else "cpu")).lower())
     except RuntimeError as error:
@@ -38,14 +46,29 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         return torch.device("cpu")
     if device.type != "cuda":
         raise BadInput(f"the engine does not run on {device.type}; use cpu, cuda or cuda:N")
-    index, count = device.index or 0, torch.cuda.device_count()
+    # The count comes from the driver's management library, which also sees cards that torch cannot use.
+    index, count = device.index or 0, torch.cuda.device_count() * torch.cuda.is_available()
     if index >= count:
-        raise BadInput(
-            f"there is no device cuda:{index}: torch {torch.__version__} sees {count} CUDA devices"
-        )
+        reason = f"torch sees {count} CUDA devices" if count else _why_no_cuda()
+        raise BadInput(f"there is no device cuda:{index}: {reason}")
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise BadInput(f"{torch.cuda.get_device_name(index)} is too old: the kernels need Ampere or newer")
     return torch.device("cuda", index)
+
+
+def _has_nvidia_card() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _why_no_cuda() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA"
+    driver = LEAST_DRIVER.get(torch.version.cuda.partition(".")[0], "its own time")
+    return (
+        f"torch {torch.__version__} cannot start CUDA {torch.version.cuda}, which needs an NVIDIA driver of "
+        f"{driver}; see `nvidia-smi`, and update the driver or install a torch built for an older CUDA"
+    )
 
 
 def describe(device: str | torch.device | None = None) -> DeviceInfo:
@@ -53,16 +76,7 @@ def describe(device: str | torch.device | None = None) -> DeviceInfo:
     if chosen.type == "cuda":
         free, total = torch.cuda.mem_get_info(chosen)
         return DeviceInfo(str(chosen), torch.cuda.get_device_name(chosen), total, free)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = _proc_field("meminfo", "MemAvailable")
-    name = _proc_field("cpuinfo", "model name") or platform.machine()
-    return DeviceInfo("cpu", name, total, int(available.split()[0]) * 1024 if available else total)
-
-
-def _proc_field(file: str, key: str) -> str | None:
-    path = Path("/proc", file)
-    lines = path.read_text().splitlines() if path.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), None)
+    return DeviceInfo("cpu", processor_name(), *host_memory())
 
 
 def prepare(device: torch.device) -> Operations:
@@ -98,7 +112,7 @@ def software_stack(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         "torch": str(torch.__version__),
     }
     if device.type == "cpu":
-        return stack | {"processor": describe(device).name, "isa": torch.backends.cpu.get_cpu_capability()}
+        return stack | {"processor": processor_name(), "isa": torch.backends.cpu.get_cpu_capability()}
     return stack | {
         "processor": torch.cuda.get_device_name(device),
         "cuda": str(torch.version.cuda),

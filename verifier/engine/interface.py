@@ -19,6 +19,8 @@ Floats = NDArray[np.float32]
 # them when it runs DeepGEMM.
 Fp8Scales = Literal["stored", "power-of-two"]
 
+BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -41,7 +43,7 @@ class MemoryPlan:
     host_bytes: int  # weights that a GPU fetches from host memory for every batch
     file_bytes: int  # weights that are read from the model's files for every batch
     working_bytes: int  # one batch's activations and logits, and the streamed layers that are in use
-    cache_bytes: int  # the prefix cache, which gives way to a long Task
+    cache_bytes: int  # the most that the prefix cache may hold
     batch_tokens: int
     longest_task: int  # prompt and output tokens, at most the model's context; 0 if nothing fits
 

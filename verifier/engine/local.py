@@ -3,6 +3,7 @@
 import atexit
 import logging
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import count
 from pathlib import Path
@@ -20,27 +21,25 @@ from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
 from verifier.engine.model.architecture import Config
 from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput, EngineFault, VerifierError
-from verifier_kernels.twins import BLOCK
 
 log = logging.getLogger(__name__)
 
-BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 CLOSED = "the engine is closed"
 
 
 class LocalEngine:
-    """A `Scorer` with its own thread. The constructor returns once the model is loaded and warm."""
+    """A `Scorer` with its own thread. The constructor returns once the model is loaded.
+
+    It warms up afterwards, in steps, and only while no request waits.
+    """
 
     def __init__(self, config: EngineConfig, random_shape: Config | None = None) -> None:
-        if config.batch_tokens is not None and config.batch_tokens < BLOCK:
-            raise BadInput(f"batch_tokens is {config.batch_tokens}, but must be at least {BLOCK}")
-        if (config.prefix_cache_bytes or 0) < 0:
-            raise BadInput("prefix_cache_bytes must not be negative")
         self._changed = threading.Condition()
         self._arrived: list[Job] = []
         self._arrivals = count()
         self._stopped: str | None = None  # why no more requests are taken
         self._loop: Loop | None = None
+        self._warm = False
         ready: Future[EngineInfo] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(config, random_shape, ready), name="engine", daemon=True
@@ -56,13 +55,14 @@ class LocalEngine:
         device: str | None = None,
         batch_tokens: int | None = None,
         prefix_cache_bytes: int | None = None,
+        weight_memory: int | None = None,
     ) -> Self:
         """An engine for timing, over seeded weights of a named shape or of a config.json's content."""
         if isinstance(shape, str):
             if shape not in SHAPES:
                 raise BadInput(f"there is no shape {shape!r}; the shapes are {', '.join(SHAPES)}")
             shape = SHAPES[shape]
-        return cls(EngineConfig(Path(), device, None, batch_tokens, prefix_cache_bytes), shape)
+        return cls(EngineConfig(Path(), device, None, batch_tokens, prefix_cache_bytes, weight_memory), shape)
 
     @property
     def info(self) -> EngineInfo:
@@ -74,8 +74,18 @@ class LocalEngine:
         return self._stopped not in (None, CLOSED)
 
     @property
+    def warm(self) -> bool:
+        """Whether no request could still have to wait for a kernel to compile."""
+        return self._warm
+
+    def wait_warm(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._warm or self._stopped)
+
+    @property
     def runner(self) -> Runner:
-        """For benchmarks and tests, while no request is pending."""
+        """For benchmarks and tests, while no request is pending. It waits for the warm-up."""
+        self.wait_warm()
         return self._open_loop().runner
 
     @property
@@ -93,7 +103,7 @@ class LocalEngine:
                     raise EngineFault(self._stopped)
                 if job:
                     self._arrived.append(job)
-                    self._changed.notify()
+                    self._changed.notify_all()
                 else:
                     future.set_result(no_scores(request))
         except VerifierError as error:
@@ -105,7 +115,7 @@ class LocalEngine:
         atexit.unregister(self.close)
         with self._changed:
             self._stopped = self._stopped or CLOSED
-            self._changed.notify()
+            self._changed.notify_all()
         if threading.current_thread() is not self._thread:
             self._thread.join()
             if self._info.stack["device"] == "cuda" and not self.broken:
@@ -127,28 +137,47 @@ class LocalEngine:
         # Loading happens here too, because cuDNN's plans and cuBLAS's handles belong to a thread.
         try:
             runner = load_runner(config, random_shape)
-            batch_tokens = (config.batch_tokens or BATCH_TOKENS[runner.device.type]) // BLOCK * BLOCK
-            runner.warm_up(batch_tokens)
         except Exception as error:
             ready.set_exception(_start_failure(error))
             return
-        loop = self._loop = Loop(runner, batch_tokens)
-        ready.set_result(EngineInfo(runner.vocab_size, runner.context_length, batch_tokens, runner.stack))
+        memory = runner.memory
+        loop = self._loop = Loop(runner, memory.batch_tokens)
+        warming = runner.warm_up_steps(memory.batch_tokens)
+        ready.set_result(
+            EngineInfo(runner.vocab_size, runner.context_length, memory.batch_tokens, runner.stack, memory)
+        )
         try:
             while self._admit(loop):
-                loop.step()
+                if loop.idle:
+                    self._warm_up(warming)
+                else:
+                    loop.step()
         except Exception as error:  # a device error is sticky, and any other leaves the batch in doubt
             log.exception("The engine stopped")
             with self._changed:
                 self._stopped = f"the engine stopped after {type(error).__name__}: {error}"
+                self._changed.notify_all()
         loop.jobs += self._arrived
         self._arrived, self._loop = [], None
         loop.fail_all(self._stopped or CLOSED)
 
+    def _warm_up(self, steps: Iterator[None]) -> None:
+        try:
+            for _ in steps:
+                if self._arrived or self._stopped:
+                    return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            log.warning("The warm-up ran out of memory, so full batches may be split: %s", error)
+        with self._changed:
+            self._warm = True
+            self._changed.notify_all()
+
     def _admit(self, loop: Loop) -> bool:
         """Wait until there is something to do. False means stop."""
         with self._changed:
-            self._changed.wait_for(lambda: self._arrived or self._stopped or not loop.idle)
+            self._changed.wait_for(lambda: self._arrived or self._stopped or not (loop.idle and self._warm))
             if self._stopped:
                 return False
             arrived, self._arrived = self._arrived, []

@@ -1,8 +1,8 @@
 """CUDA graphs for small batches, whose launches would take longer than their work."""
 
-import logging
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,8 @@ from torch import Tensor
 from verifier.engine.device import stage, unstage
 from verifier.engine.model.batch import Batch, Inputs, Segment, round_up
 from verifier.engine.model.decoder import Decoder
+from verifier.engine.model.trial import TrialFailed, attempt
 from verifier_kernels.twins import BLOCK
-
-log = logging.getLogger(__name__)
 
 MOST_ROWS = 512
 SEGMENTS = 8
@@ -37,32 +36,31 @@ class Graphs:
         self._decoder = decoder
         self._captured: dict[int, Captured] = {}
 
-    def capture(self) -> None:
-        """Graphs only save time, so they are given up if they fail or if they change a bit."""
-        try:
-            self._capture_all()
-            self._compare_with_launching()
-        except RuntimeError as error:
-            log.warning("Small batches will be slower, because CUDA graphs failed their trial: %s", error)
-            self._captured.clear()
-
-    def _compare_with_launching(self) -> None:
-        decoder = self._decoder
-        tokens = (np.arange(BLOCK + 1) % decoder.shape.vocab_size).astype(np.uint32)
-        segments = [Segment(tokens[-3:], 0, range(3)), Segment(tokens, 0, range(len(tokens)))]
-        if replayed := self.replay(segments):
-            launched, _ = decoder.forward(decoder.lay_out(segments).to(decoder.device))
-            if not torch.equal(replayed[0][: BLOCK + 4], launched[: BLOCK + 4]):
-                raise RuntimeError("a replay's result differs from a launch's")
-
-    def _capture_all(self) -> None:
-        device = self._decoder.device
+    def capture(self) -> Iterator[None]:
+        """One graph a step. They only save time, so they are given up if one fails or changes a bit."""
         largest = min(MOST_ROWS, self._decoder.shape.context_length // BLOCK * BLOCK)
         for rows in range(largest, 0, -BLOCK):  # the largest first, so that the rest fit in its memory
-            batch = self._lay_out([Segment(np.zeros(rows, np.uint32), 0, range(rows))])
-            buffer = stage(batch.arrays, pinned=False).to(device)
-            graph, hidden, kv = self._record(batch.inputs(unstage(buffer, batch.arrays)))
-            self._captured[rows] = Captured(graph, buffer, hidden, kv)
+            if not attempt("A CUDA graph", partial(self._add, rows)):
+                self._captured.clear()
+                return
+            yield
+
+    def _add(self, rows: int) -> bool:
+        decoder = self._decoder
+        batch = self._lay_out([Segment(np.zeros(rows, np.uint32), 0, range(rows))])
+        buffer = stage(batch.arrays, pinned=False).to(decoder.device)
+        graph, hidden, kv = self._record(batch.inputs(unstage(buffer, batch.arrays)))
+        captured = Captured(graph, buffer, hidden, kv)
+
+        # Other tokens, in other sequences, than it was captured with.
+        lengths = (3, rows - 2 * BLOCK + 1) if rows > BLOCK else (5,)
+        tokens = (np.arange(rows) % decoder.shape.vocab_size).astype(np.uint32)
+        segments = [Segment(tokens[-length:], 0, range(length)) for length in lengths]
+        launched, _ = decoder.forward(decoder.lay_out(segments).to(decoder.device))
+        if not torch.equal(self._replay(captured, segments)[0][: sum(lengths)], launched[: sum(lengths)]):
+            raise TrialFailed("a replay's result differs from a launch's")
+        self._captured[rows] = captured
+        return True
 
     @property
     def sizes(self) -> list[int]:
@@ -74,6 +72,9 @@ class Graphs:
         stateful = any(segment.history is not None or segment.after for segment in segments)
         if not captured or stateful or len(segments) > SEGMENTS:
             return None
+        return self._replay(captured, segments)
+
+    def _replay(self, captured: Captured, segments: list[Segment]) -> tuple[Tensor, Tensor, list[slice]]:
         batch = self._lay_out(segments)
         captured.buffer.copy_(stage(batch.arrays, captured.buffer.is_cuda), non_blocking=True)
         captured.graph.replay()

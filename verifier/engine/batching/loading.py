@@ -1,74 +1,128 @@
-"""From a model folder, or a config and random weights, to a runner."""
+"""From a model folder, or a config and random weights, to a plan for its memory and to a runner."""
 
 import logging
+from dataclasses import replace
+from typing import get_args
 
 import torch
 
-from verifier.engine.batching.runner import PackedRunner, Runner
+from verifier.engine.batching.runner import PackedRunner, Runner, head_rows
 from verifier.engine.device import choose_device, describe, prepare
-from verifier.engine.interface import EngineConfig
+from verifier.engine.interface import BATCH_TOKENS, EngineConfig, Fp8Scales, MemoryPlan
 from verifier.engine.model.architecture import (
-    Architecture,
     Config,
     Unsupported,
     choose_dtype,
     parse_architecture,
+    well_typed,
 )
-from verifier.engine.model.attention import Attend, BlockAttention
+from verifier.engine.model.attending import choose_attention
 from verifier.engine.model.decoder import Decoder
-from verifier.engine.model.flash import choose_flash
-from verifier.engine.model.layers import Parts
+from verifier.engine.model.memory import Limits, plan_memory
+from verifier.engine.model.model import Model
+from verifier.engine.model.parts import Parts
+from verifier.engine.model.selftest import choose_kernels
 from verifier.engine.model.weights import Checkpoint, RandomWeights
-from verifier.errors import BadInput
+from verifier.engine.sizes import size_text
+from verifier.errors import BadInput, EngineFault
 from verifier.files import read_json
-from verifier_kernels.operations import Operations
+from verifier_kernels.twins import BLOCK
 
 log = logging.getLogger(__name__)
 
-CPU_CACHE_BYTES = 512 << 20
+CPU = torch.device("cpu")
 
 
 def load_runner(config: EngineConfig, random_shape: Config | None = None) -> Runner:
-    device = choose_device(config.device)
+    device = _checked_device(config)
     ops = prepare(device)
-    settings = random_shape or read_json(config.model_dir / "config.json")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier engine in this process held is free
     try:
-        dtype = choose_dtype(settings, config.dtype)
-        shape = parse_architecture(settings)
+        model = _read_model(config, device, device, random_shape)
     except Unsupported as reason:
         if random_shape:
             raise BadInput(f"random weights need our own decoder, which lacks {reason}") from None
-        from verifier.engine.batching.fallback import TransformersRunner, load_model  # seconds to import
+        from verifier.engine.batching.fallback import load_fallback  # seconds to import
 
         log.warning("Running through transformers, which is slower: our decoder lacks %s", reason)
-        return TransformersRunner(load_model(config.model_dir, settings, device, dtype), ops)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise BadInput(f"config.json in {config.model_dir} has a value of the wrong type: {error}") from error
-    weights = (
-        RandomWeights(device, dtype, shape.block_fp8)
-        if random_shape
-        else Checkpoint(config.model_dir, device)
-    )
-    decoder = Decoder(Parts(shape, weights, dtype, ops, _attention(ops, shape, device, dtype)))
-    cache_bytes = config.prefix_cache_bytes
-    return PackedRunner(decoder, _default_cache_bytes(device) if cache_bytes is None else cache_bytes)
+        return load_fallback(config, _limits(config, device), ops)
+    limits, scored_rows = _limits(config, device), head_rows(model.shape, device)
+    placement, memory = plan_memory(model, config, limits, scored_rows)
+    if not memory.longest_task:
+        least = size_text(memory.resident_bytes + memory.working_bytes)
+        raise EngineFault(
+            f"the model does not fit in memory: {device} has {size_text(memory.free_bytes)} free, and even "
+            f"with its weights streamed it needs over {least}. Lower batch_tokens, or the weight memory of "
+            "any other model on this device"
+        )
+    log.info("Loading the model: %s", memory)
 
-
-def _attention(ops: Operations, shape: Architecture, device: torch.device, dtype: torch.dtype) -> Attend:
-    if (
-        device.type == "cuda"
-        and dtype != torch.float32
-        and shape.head_size % 8 == 0
-        and shape.head_size <= 256
-    ):
-        return choose_flash(ops, shape, device, dtype)
-    native = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return BlockAttention(native and not torch.cpu._is_amx_tile_supported())
-
-
-def _default_cache_bytes(device: torch.device) -> int:
-    """A quarter of what the weights left, which leaves room for the longest Task's keys and values."""
+    # The trials come first, while the device has room for them. They decide the bits, so a smaller batch
+    # than the usual one does not make them easier.
+    rows = max(limits.batch_tokens, BATCH_TOKENS[device.type])
+    for layer in model.layers:
+        for matrix in layer.matrices:
+            matrix.choose_matmul(rows, model.dtype, device)
+    for matrix in model.head.matrices:
+        matrix.choose_matmul(scored_rows, model.dtype, device)
+    ops, replaced = choose_kernels(ops, model, rows)
+    attend = choose_attention(ops, model.shape, device, model.dtype, rows)
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    quarter = describe(device).free_bytes // 4
-    return quarter if device.type == "cuda" else min(quarter, CPU_CACHE_BYTES)
+    return PackedRunner(Decoder(placement, ops, attend), memory, replaced)
+
+
+def plan_engine(config: EngineConfig, *, idle: bool = False) -> MemoryPlan:
+    """What a load would do, without reading the matrices. `idle` supposes that all the memory is free."""
+    device = _checked_device(config)
+    try:
+        model = _read_model(config, device, CPU)
+    except Unsupported:
+        from verifier.engine.batching.fallback import Fallback
+
+        return Fallback(config).plan(_limits(config, device, idle))
+    return plan_memory(model, config, _limits(config, device, idle), head_rows(model.shape, device))[1]
+
+
+def check_folder(config: EngineConfig) -> list[str]:
+    """Raise BadInput unless the folder would load and be scored rightly. Returns remarks for its user."""
+    try:
+        _read_model(config, CPU, CPU)
+    except Unsupported as reason:
+        from verifier.engine.batching.fallback import Fallback
+
+        slower = (
+            f"It runs through transformers, more slowly and with no streaming: our decoder lacks {reason}."
+        )
+        return [slower, *Fallback(config).check(_limits(config, CPU))]
+    return []
+
+
+def _checked_device(config: EngineConfig) -> torch.device:
+    if config.batch_tokens is not None and config.batch_tokens < BLOCK:
+        raise BadInput(f"batch_tokens is {config.batch_tokens}, but must be at least {BLOCK}")
+    for name in "prefix_cache_bytes", "weight_memory":
+        if (getattr(config, name) or 0) < 0:
+            raise BadInput(f"{name} must not be negative")
+    if config.fp8_scales not in get_args(Fp8Scales):
+        raise BadInput(f"fp8_scales is {config.fp8_scales!r}, but must be stored or power-of-two")
+    return choose_device(config.device)
+
+
+def _read_model(
+    config: EngineConfig, device: torch.device, read_to: torch.device, random_shape: Config | None = None
+) -> Model:
+    settings = random_shape or read_json(config.model_dir / "config.json")
+    with well_typed():
+        dtype, shape = choose_dtype(settings, config.dtype), parse_architecture(settings)
+    weights = RandomWeights(dtype, shape.fp8) if random_shape else Checkpoint(config.model_dir)
+    return Model(Parts(shape, weights, dtype, read_to, config.fp8_scales == "power-of-two"), device)
+
+
+def _limits(config: EngineConfig, device: torch.device, idle: bool = False) -> Limits:
+    own, host = describe(device), describe(CPU)
+    if idle:
+        own, host = (replace(info, free_bytes=info.total_bytes) for info in (own, host))
+    batch_tokens = (config.batch_tokens or BATCH_TOKENS[device.type]) // BLOCK * BLOCK
+    return Limits(own, host.free_bytes, batch_tokens)

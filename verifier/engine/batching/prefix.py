@@ -13,8 +13,12 @@ from verifier_kernels.twins import BLOCK
 # from this position, and only this far from the last one.
 FIRST_STATE = 576
 LEAST_GAIN = 256
+# The state at a sequence's end serves only a next turn. It is saved while conversations are being seen, and
+# for a sequence this long, for which one more cut is cheap.
+LONG_SEQUENCE = 4096
 PATIENCE = 32  # after this many sequences in a row that repeat nothing, nothing is saved until one does
 REMEMBERED_BLOCKS = 1 << 17  # digests, to notice where sequences part ways
+RESTORED_AT_ONCE = 32  # blocks, so that a long prefix is never held three times
 
 
 class PrefixCache:
@@ -29,8 +33,9 @@ class PrefixCache:
         self._states: dict[bytes, Recurrence] = {}
         self._by_age: OrderedDict[tuple[bytes, bool], int] = OrderedDict()  # (key, is a state): bytes
         self._visits: OrderedDict[bytes, int] = OrderedDict()
+        self._ends: OrderedDict[bytes, None] = OrderedDict()  # the last whole block of each recent sequence
         self._least_blocks = FIRST_STATE // BLOCK if self.needs_states else 1
-        self._strangers = 0
+        self._strangers, self._since_next_turn = 0, PATIENCE + 1
 
     @property
     def saving(self) -> bool:
@@ -42,10 +47,14 @@ class PrefixCache:
         if len(keys) < self._least_blocks:
             return
         self._strangers = 0 if keys[self._least_blocks - 1] in self._visits else self._strangers + 1
+        is_next_turn = any(key in self._ends for key in keys[: job.first_scored // BLOCK])
+        self._since_next_turn = 0 if is_next_turn else self._since_next_turn + 1
+        self._ends[keys[-1]] = None
         for key in reversed(keys):
             self._visits[key] = self._visits.pop(key, 0) + 1
-        while len(self._visits) > REMEMBERED_BLOCKS:
-            self._visits.popitem(last=False)
+        for table in self._visits, self._ends:
+            while len(table) > REMEMBERED_BLOCKS:
+                table.popitem(last=False)
 
     def resume_point(self, job: Job) -> int:
         """How many tokens need not be computed. Scored rows always are, since the head needs them."""
@@ -62,12 +71,12 @@ class PrefixCache:
         if not (self.needs_states and self.saving):
             return None
         first = max(start + LEAST_GAIN, FIRST_STATE) // BLOCK
+        saves_ends = self._since_next_turn <= PATIENCE or len(job.tokens) >= LONG_SEQUENCE
         for blocks in range(first, min(stop, self.reach) // BLOCK + 1):
-            here, following = ([self._visits.get(key, 0) for key in job.keys[blocks - 1 : blocks + 1]] + [0])[
-                :2
-            ]
+            here, following = (self._visits_of(job, count) for count in (blocks, blocks + 1))
+            parts = here > following and (here > 1 or saves_ends)
             repeated_prompt = blocks == job.first_scored // BLOCK and here > 1
-            if (here > following or repeated_prompt) and job.keys[blocks - 1] not in self._states:
+            if (parts or repeated_prompt) and job.keys[blocks - 1] not in self._states:
                 return blocks * BLOCK
         return None
 
@@ -82,7 +91,9 @@ class PrefixCache:
 
     def restore(self, job: Job, position: int, history: Tensor) -> Recurrence | None:
         keys = job.keys[: position // BLOCK]
-        history[:, :, :position] = torch.cat([self._blocks[key] for key in keys], 2)
+        for first in range(0, len(keys), RESTORED_AT_ONCE):
+            blocks = torch.cat([self._blocks[key] for key in keys[first : first + RESTORED_AT_ONCE]], 2)
+            history[:, :, first * BLOCK : first * BLOCK + blocks.shape[2]] = blocks
         if not self.needs_states:
             return None
         self._by_age.move_to_end((keys[-1], True))
@@ -110,9 +121,13 @@ class PrefixCache:
             self.size -= size
 
     def clear(self) -> None:
-        for table in self._blocks, self._states, self._by_age, self._visits:
+        for table in self._blocks, self._states, self._by_age, self._visits, self._ends:
             table.clear()
-        self.size = self._strangers = 0
+        self.size, self._strangers, self._since_next_turn = 0, 0, PATIENCE + 1
+
+    def _visits_of(self, job: Job, blocks: int) -> int:
+        """How many recent sequences began with so many of this job's blocks."""
+        return self._visits.get(job.keys[blocks - 1], 0) if blocks <= len(job.keys) else 0
 
     def _admit(self, entry: tuple[bytes, bool], size: int) -> None:
         self._by_age[entry] = size

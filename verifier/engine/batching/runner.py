@@ -1,6 +1,6 @@
 """Turns planned chunks into work on the device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -13,11 +13,16 @@ from verifier.engine.batching.prefix import PrefixCache
 from verifier.engine.batching.scheduler import plan
 from verifier.engine.batching.warmup import warm_up_jobs
 from verifier.engine.device import software_stack
+from verifier.engine.interface import MemoryPlan
+from verifier.engine.model.architecture import Architecture
 from verifier.engine.model.attention import NO_TILES
 from verifier.engine.model.batch import Segment
 from verifier.engine.model.decoder import Decoder
 from verifier.engine.model.flash import FlashAttention
 from verifier_kernels.twins import BLOCK
+
+# A head of this many weights may be widened or fetched for each slice of rows, so its slices are kept tall.
+LARGE_HEAD, LARGE_HEAD_ROWS = 1 << 26, 256
 
 
 class Runner(Protocol):
@@ -26,9 +31,10 @@ class Runner(Protocol):
     context_length: int
     stack: dict[str, str]
     cache: PrefixCache
+    memory: MemoryPlan
 
-    def warm_up(self, budget: int) -> None:
-        """Compile and capture all that a request could need."""
+    def warm_up_steps(self, budget: int) -> Iterator[None]:
+        """Compile and capture all that a request could need. Batches may run between the steps."""
 
     def plan(self, jobs: Iterable[Job], budget: int) -> list[Chunk]: ...
 
@@ -36,37 +42,54 @@ class Runner(Protocol):
         """Queue the work and advance the jobs. If it raises, no job has moved."""
 
 
+def head_rows(shape: Architecture, device: torch.device) -> int:
+    is_large = shape.vocab_size * shape.hidden >= LARGE_HEAD
+    return max(LARGE_HEAD_ROWS * is_large, slice_rows(shape.vocab_size, device))
+
+
 class PackedRunner:
-    def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
-        self.decoder, self.device = decoder, decoder.device
+    def __init__(self, decoder: Decoder, memory: MemoryPlan, replaced: list[str]) -> None:
+        """`replaced` names the kernels that failed their trials."""
+        self.decoder, self.device, self.memory = decoder, decoder.device, memory
         self.vocab_size, self.context_length = decoder.shape.vocab_size, decoder.shape.context_length
-        methods = {method for linear in [*decoder.linears, decoder.head] for method in linear.methods}
+        matrices = [matrix for stage in decoder.model.stages for matrix in stage]
+        methods = {method for matrix in matrices for method in matrix.methods}
         self.stack = software_stack(self.device, decoder.dtype) | {
             "decoder": "packed",
             "matmul": " ".join(sorted(methods)),
             "attention": decoder.attend.name,
         }
+        if any(matrix.in_blocks for matrix in matrices):
+            self.stack["fp8-scales"] = "power-of-two" if decoder.model.power_of_two else "stored"
+        if replaced:
+            self.stack["twins"] = " ".join(replaced)
         if self.device.type == "cpu" and any("slabs" in method for method in methods):
             self.stack["threads"] = str(torch.get_num_threads())  # this library shares sums among them
         recurrence = decoder.new_recurrence()
         self.cache = PrefixCache(
-            cache_bytes, decoder.new_history(BLOCK).nbytes, recurrence.nbytes if recurrence else 0
+            memory.cache_bytes, decoder.new_history(BLOCK).nbytes, recurrence.nbytes if recurrence else 0
         )
         self.graphs = Graphs(decoder)
+        # A graph can neither wait for streamed weights nor follow a twin's loop over the sequences.
+        self._captures = isinstance(decoder.attend, FlashAttention) and not (
+            decoder.placement.streams or replaced
+        )
 
-    def warm_up(self, budget: int) -> None:
+    def warm_up_steps(self, budget: int) -> Iterator[None]:
         if self.device.type == "cpu":  # nothing there compiles
             return
-        if isinstance(self.decoder.attend, FlashAttention):
-            self.graphs.capture()  # first, because a capture empties the allocator's cache
-        self.rehearse(budget)
-        torch.cuda.synchronize()
+        if self._captures:
+            yield from self.graphs.capture()  # first, because a capture empties the allocator's cache
+        for _ in self.rehearse(budget):
+            torch.cuda.synchronize()
+            yield
 
-    def rehearse(self, budget: int) -> None:
+    def rehearse(self, budget: int) -> Iterator[None]:
         """Run every variant of every kernel, and one full batch so that the allocator holds its memory."""
         tile = self.decoder.attend.tile % NO_TILES
-        for chunks in warm_up_jobs(self.vocab_size, self.context_length, budget, tile):
+        for chunks in warm_up_jobs(self.vocab_size, self.memory.longest_task, budget, tile):
             self.launch(chunks, budget)
+            yield
         self.cache.clear()
 
     def plan(self, jobs: Iterable[Job], budget: int) -> list[Chunk]:
@@ -76,7 +99,7 @@ class PackedRunner:
         decoder = self.decoder
         segments = [self._segment(chunk) for chunk in chunks]
         hidden, kv, rows = self.graphs.replay(segments) or self._forward(segments)
-        step = min(budget, slice_rows(self.vocab_size, self.device))
+        step = min(budget, head_rows(decoder.shape, self.device))
         reduced = reduce_chunks(decoder.ops, chunks, hidden, decoder.logits, step)
         for chunk, segment, own in zip(chunks, segments, rows, strict=False):
             self.cache.store(chunk, kv[:, :, own], segment.after)

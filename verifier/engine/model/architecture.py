@@ -1,17 +1,19 @@
 """A checkpoint's config.json, read without transformers, for the families that our decoder implements."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from verifier.engine.model.quantisation import Fp8, parse_quantisation
+from verifier.engine.model.rope import ORIGINAL, Rope, is_implemented, scaled_context, stated_rope
 from verifier.errors import BadInput
 
 Config = dict[str, Any]
 
-FAMILIES = {"llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text"}
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text"}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 # Options that change the forward pass, with the values that our decoder implements. Absent is allowed.
@@ -27,7 +29,7 @@ IMPLEMENTED_ANYWHERE: dict[str, tuple[object, ...]] = {
     "attn_output_gate": (True,),
     "output_gate_type": ("silu", "swish", None),
 }
-LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+MISTRAL_WINDOW = 4096  # where its config.json is silent
 
 
 class Unsupported(Exception):
@@ -60,25 +62,23 @@ class Architecture:
     head_size: int
     eps: float
     rotary: int  # the columns of a head that RoPE turns
-    rope: Config
+    rope: Rope
     recurrent: tuple[bool, ...]  # per layer: Gated DeltaNet rather than attention
     delta: DeltaShape | None  # Qwen3.5, which also gates its attention and stores norm weights less one
     head_norms: bool
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
-    tied: bool
-    block_fp8: bool
+    tied: bool  # one matrix may stand for both the embedding and the head
+    fp8: Fp8 | None
 
-    def angles(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """[context, 2, rotary / 2]: cosines then sines, rounded to the model's dtype as vLLM has them."""
-        frequencies = 1 / self.rope["rope_theta"] ** (torch.arange(0, self.rotary, 2).float() / self.rotary)
-        if self.rope["rope_type"] == "llama3":
-            factor, low, high, original = (self.rope[key] for key in LLAMA3_ROPE)
-            kept = ((original * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            frequencies = (1 - kept) * frequencies / factor + kept * frequencies
-        turns = torch.arange(self.context_length, device=device).float()[:, None] * frequencies.to(device)
-        return torch.stack([turns.cos(), turns.sin()], 1).to(dtype)
+
+@contextmanager
+def well_typed() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadInput(f"config.json has a value of the wrong type: {error}") from error
 
 
 def choose_dtype(config: Config, asked: str | None) -> torch.dtype:
@@ -110,10 +110,13 @@ def parse_architecture(config: Config) -> Architecture:
     if heads % kv_heads:
         raise BadInput(f"config.json has {heads} query heads, which {kv_heads} key heads do not divide")
     rope = _rope(text, hybrid)
-    bias = family != "qwen2" and bool(text.get("attention_bias"))
+    context = scaled_context(rope, _size(text, "max_position_embeddings"))
+    if family == "mistral" and (text.get("sliding_window", MISTRAL_WINDOW) or context) < context:
+        raise Unsupported("a sliding window that is shorter than the context")
+    bias = family not in ("mistral", "qwen2") and bool(text.get("attention_bias"))
     return Architecture(
         vocab_size=_size(text, "vocab_size"),
-        context_length=_size(text, "max_position_embeddings"),
+        context_length=context,
         hidden=hidden,
         intermediate=_size(text, "intermediate_size"),
         heads=heads,
@@ -129,7 +132,7 @@ def parse_architecture(config: Config) -> Architecture:
         out_bias=bias,
         mlp_bias=family == "llama" and bool(text.get("mlp_bias")),
         tied=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        block_fp8=_block_fp8(config.get("quantization_config") or text.get("quantization_config")),
+        fp8=parse_quantisation(config),
     )
 
 
@@ -142,19 +145,17 @@ def _size(text: Config, key: str, default: int | None = None) -> int:
     return value
 
 
-def _rope(text: Config, hybrid: bool) -> Config:
-    given = text.get("rope_scaling") or text.get("rope_parameters") or {}
+def _rope(text: Config, hybrid: bool) -> Rope:
     rope = {
-        "rope_type": given.get("type", "default"),
         "rope_theta": text.get("rope_theta", 10_000.0),
         "partial_rotary_factor": text.get("partial_rotary_factor") or (0.25 if hybrid else 1.0),
-        **given,
+        ORIGINAL: _size(text, "max_position_embeddings"),
+        **stated_rope(text),
     }
-    scaled_as_llama3 = rope["rope_type"] == "llama3" and all(key in rope for key in LLAMA3_ROPE)
-    if rope["rope_type"] != "default" and not scaled_as_llama3:
-        raise Unsupported(f"rope_type {rope['rope_type']!r}")
-    if any(isinstance(value, dict) for value in given.values()):
-        raise Unsupported("RoPE settings by layer type")
+    if text.get(ORIGINAL, rope[ORIGINAL]) != rope[ORIGINAL] and rope["rope_type"] != "default":
+        raise Unsupported(f"{ORIGINAL} outside RoPE's own settings")
+    if not is_implemented(rope):
+        raise Unsupported(f"these settings of rope_type {rope['rope_type']!r}")
     if rope["partial_rotary_factor"] != 1 and not hybrid:
         raise Unsupported("partial_rotary_factor")
     return rope
@@ -176,18 +177,3 @@ def _recurrent_layers(text: Config, hybrid: bool) -> tuple[bool, ...]:
 def _delta_shape(text: Config) -> DeltaShape:
     keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
     return DeltaShape(*(_size(text, f"linear_{key}") for key in keys))
-
-
-def _block_fp8(settings: Config | None) -> bool:
-    if not settings:
-        return False
-    stated = (
-        settings.get("quant_method"),
-        settings.get("weight_block_size"),
-        settings.get("activation_scheme", "dynamic"),
-        settings.get("fmt", "e4m3"),
-        settings.get("scale_fmt") or "float",
-    )
-    if stated != ("fp8", [128, 128], "dynamic", "e4m3", "float"):
-        raise Unsupported(f"quantization_config {stated}")
-    return True

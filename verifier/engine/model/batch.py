@@ -78,8 +78,9 @@ class Batch:
             result[: len(values)] = values
             return result
 
+        self.tokens = padded(np.concatenate([segment.tokens for segment in segments]))
         self.arrays: list[NDArray[Any]] = [
-            padded(np.concatenate([segment.tokens for segment in segments])),
+            self.tokens,
             padded(offset + np.take([segment.start for segment in segments], owner)),
             padded(scored, max(1, scored_rows)),
             np.array([0, *(piece.rows.stop for piece in self.pieces)], np.int32),
@@ -92,6 +93,36 @@ class Batch:
             padded(owner),
             padded(offset),
         ]
+
+    @property
+    def keeps_states(self) -> bool:
+        return any(segment.after for segment in self.segments)
+
+    def extend_histories(self, layer: int, kv: Tensor) -> None:
+        """kv: [2, rows, kv heads, size]."""
+        for segment, rows in zip(self.segments, self.rows, strict=True):
+            if segment.history is not None:
+                segment.history[layer, :, segment.start : segment.stop] = kv[:, rows]
+
+    def recall(self, layer: int, qkv: Tensor, taps: int) -> tuple[Tensor | None, Tensor]:
+        """Each sequence's state and last inputs. One that begins here has zeros, never its neighbour's."""
+        befores = [segment.before for segment in self.segments]
+        resumed = next(filter(None, befores), None)
+        if resumed is None:
+            return None, qkv.new_zeros(len(befores), taps - 1, qkv.shape[1])
+        no_state, no_tail = (torch.zeros_like(tensor[0]) for tensor in resumed)
+        return (
+            torch.stack([before.states[layer] if before else no_state for before in befores]),
+            torch.stack([before.tails[layer] if before else no_tail for before in befores]),
+        )
+
+    def remember(self, layer: int, states: Tensor | None, qkv: Tensor, taps: int) -> None:
+        """The same, for the sequences that will be resumed."""
+        for index, (segment, rows) in enumerate(zip(self.segments, self.rows, strict=True)):
+            if segment.after:
+                assert states is not None
+                segment.after.states[layer] = states[index]
+                segment.after.tails[layer] = qkv[rows.stop - taps + 1 : rows.stop]
 
     def to(self, device: torch.device) -> "Inputs":
         return self.inputs(upload(self.arrays, device))

@@ -1,73 +1,52 @@
-"""The packed decoder for Llama, Qwen2, Qwen3 and Qwen3.5."""
-
-from typing import NamedTuple
+"""The packed decoder for Llama, Mistral, Qwen2, Qwen3 and Qwen3.5."""
 
 import torch
 from torch import Tensor
 
+from verifier.engine.model.attention import Attend
 from verifier.engine.model.batch import Batch, Inputs, Recurrence, Segment
-from verifier.engine.model.layers import Attention, DeltaNet, Mlp, Parts
-from verifier.engine.model.linear import Linear, Matrix
+from verifier.engine.model.layers import Pass
+from verifier.engine.model.placement import Placement
+from verifier.engine.model.rope import angles
 from verifier_kernels.activation import Form
-
-
-class Layer(NamedTuple):
-    mixer_norm: Tensor
-    mixer: Attention | DeltaNet
-    mlp_norm: Tensor
-    mlp: Mlp
+from verifier_kernels.operations import Operations
 
 
 class Decoder:
-    def __init__(self, parts: Parts) -> None:
-        shape = self.shape = parts.shape
-        self.ops, self.attend, self.dtype = parts.ops, parts.attend, parts.dtype
-        self._embedding = parts.tensor("model.embed_tokens.weight", shape.vocab_size, shape.hidden).to(
-            self.dtype
-        )
-        self.device = self._embedding.device
-        self._layers = [_layer(parts, index) for index in range(len(shape.recurrent))]
-        self._norm = parts.norm("model.norm", shape.hidden)
-        if shape.tied:
-            self.head = Linear([Matrix(self._embedding)], self.dtype)
-        else:
-            self.head = parts.linear("", shape.hidden, lm_head=shape.vocab_size)
-        parts.weights.finish(shape.tied)
-        self._angles = shape.angles(self.device, self.dtype)
-        self.linears = [
-            linear for layer in self._layers for linear in layer.mixer.linears + layer.mlp.linears
-        ]
+    def __init__(self, placement: Placement, ops: Operations, attend: Attend) -> None:
+        """Loads the weights. Each matrix must have chosen its matmul."""
+        model = self.model = placement.model
+        shape = self.shape = model.shape
+        self.placement, self.ops, self.attend = placement, ops, attend
+        self.device, self.dtype, self.head = model.device, model.dtype, model.head
+        self.linears = [linear for layer in model.layers for linear in layer.linears]
+        self._angles = angles(shape.rope, shape.rotary, shape.context_length, self.device, self.dtype)
+        self.streamer = placement.carry_out()
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The scored rows' final hidden states, and every row's keys and values."""
-        add_norm, eps = self.ops.add_norm, self.shape.eps
-        stream, update = self._embedding.index_select(0, inputs.tokens), None
-        angles = self._angles.index_select(0, inputs.positions)
-        kv = self.new_history(len(stream))
-        for layer in self._layers:
-            stream, x = add_norm(stream, update, layer.mixer_norm, eps, layer.mixer.form)
-            if isinstance(layer.mixer, Attention):
-                update = layer.mixer(x, inputs, angles, kv)
-            else:
-                update = layer.mixer(x, inputs)
-            if layer is self._layers[-1]:  # no row looks at another from here on
-                stream, update = stream.index_select(0, inputs.scored), update.index_select(0, inputs.scored)
-            stream, x = add_norm(stream, update, layer.mlp_norm, eps, layer.mlp.form)
-            update = layer.mlp(x)
-        hidden = add_norm(stream, update, self._norm, eps, Form.PLAIN)[1].plain
-        assert hidden is not None
-        return hidden, kv
+        """The scored rows' final hidden states [scored, hidden], and every row's keys and values."""
+        model = self.model
+        stream, update = model.embedding.forward(inputs), None  # [rows, hidden]
+        turned = self._angles.index_select(0, inputs.positions)
+        run = Pass(self.ops, self.attend, inputs, turned, self.new_history(len(stream)))
+        for layer in model.layers:
+            self.streamer.bring(layer.matrices[0])
+            stream, update = layer.forward(stream, update, run)
+        _, hidden = self.ops.add_norm(stream, update, model.norm, self.shape.eps, Form.PLAIN)
+        assert hidden.plain is not None
+        return hidden.plain, run.kv
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] to [rows, vocabulary]."""
         # A row is one ungated head, so this only quantises it, and only for an FP8 head.
-        return self.head(self.ops.gate_heads(hidden[:, None], None, self.head.form))
+        return self.head(self.ops.gate_heads(hidden[:, None], None, self.head.form), self.streamer.bring)
 
     def lay_out(self, segments: list[Segment], scored_rows: int = 0) -> Batch:
         return Batch(segments, self.ops.row_multiple, self.attend.tile, scored_rows)
 
     def new_history(self, length: int) -> Tensor:
         shape = self.shape
-        return self._embedding.new_empty(
+        return self._angles.new_empty(
             shape.recurrent.count(False), 2, length, shape.kv_heads, shape.head_size
         )
 
@@ -77,19 +56,6 @@ class Decoder:
             return None
         states = layers, shape.value_heads, shape.key_size, shape.value_size
         return Recurrence(
-            self._embedding.new_empty(states, dtype=torch.float32),
-            self._embedding.new_empty(layers, shape.taps - 1, sum(shape.widths)),
+            self._angles.new_empty(states, dtype=torch.float32),
+            self._angles.new_empty(layers, shape.taps - 1, sum(shape.widths)),
         )
-
-
-def _layer(parts: Parts, index: int) -> Layer:
-    prefix, kinds, hidden = f"model.layers.{index}.", parts.shape.recurrent, parts.shape.hidden
-    among_its_kind = kinds[:index].count(kinds[index])
-    return Layer(
-        parts.norm(prefix + "input_layernorm", hidden),
-        DeltaNet(parts, prefix + "linear_attn.", among_its_kind)
-        if kinds[index]
-        else Attention(parts, prefix + "self_attn.", among_its_kind),
-        parts.norm(prefix + "post_attention_layernorm", hidden),
-        Mlp(parts, prefix + "mlp."),
-    )

@@ -4,7 +4,6 @@ cuDNN is twice as fast on long sequences, but builds a plan for every new shape.
 position alone, so a chunk or a cached prefix changes no bit, and the few shapes are all planned at start.
 """
 
-import logging
 from collections.abc import Iterator
 
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor
 from verifier.engine.model.architecture import Architecture
 from verifier.engine.model.attention import NO_TILES, keys_in_tile
 from verifier.engine.model.batch import Inputs, Piece
+from verifier.engine.model.trial import TrialFailed, attempt, require_close
 from verifier_kernels.operations import Operations
-
-log = logging.getLogger(__name__)
 
 TILE = 2048  # enough queries to fill an H100 in three even waves
 
@@ -78,13 +76,8 @@ def choose_flash(
     """Plan cuDNN's shapes, and use it only if it agrees with FlashAttention on this machine."""
     if shape.context_length <= tile:
         return FlashAttention(ops)
-    try:
-        return FlashAttention(ops, tile, _try_cudnn(ops, shape, device, dtype, tile))
-    except torch.OutOfMemoryError:
-        raise  # a passing shortage must not choose the kernels, and with them the bits
-    except RuntimeError as error:
-        log.warning("Long Tasks will be slower, because cuDNN attention failed its trial: %s", error)
-        return FlashAttention(ops)
+    sizes = attempt("cuDNN attention", lambda: _try_cudnn(ops, shape, device, dtype, tile))
+    return FlashAttention(ops, tile, sizes) if sizes else FlashAttention(ops)
 
 
 def _try_cudnn(
@@ -97,14 +90,13 @@ def _try_cudnn(
         torch.randn(rows, heads, shape.head_size, generator=generator, device=device, dtype=dtype)
         for rows, heads in ((tile, shape.heads), (longest, shape.kv_heads), (longest, shape.kv_heads))
     )
-    one, two = (torch.tensor([0, tiles * tile], dtype=torch.int32, device=device) for tiles in (1, 2))
+    one, two = (torch.arange(2, dtype=torch.int32, device=device) * tiles * tile for tiles in (1, 2))
     expected, _ = flash(q, keys[: 2 * tile], values[: 2 * tile], one, two, 2 * tile)
     out, lse = flash(q, keys[tile : 2 * tile], values[tile : 2 * tile], one, one, tile)
     if lse.shape != (shape.heads, tile):
-        raise RuntimeError(f"FlashAttention's log-sum-exp has shape {list(lse.shape)}")
+        raise TrialFailed(f"FlashAttention's log-sum-exp has shape {list(lse.shape)}")
     ops.merge_attention(out, lse, *cudnn(q, keys[:tile], values[:tile]))
-    if not (out - expected).float().norm() <= 0.02 * expected.float().norm():  # a few roundings of 2^-9
-        raise RuntimeError("its result differs from FlashAttention's")
+    require_close(out, expected, "FlashAttention")
 
     sizes, moved = {tile // 16, tile // 4, tile}, q.roll(1, 0)  # a cut moves a query to another row
     for length in (tile << power for power in range((longest // tile).bit_length())):
@@ -115,5 +107,5 @@ def _try_cudnn(
             if not (torch.equal(part, whole[:size]) and torch.equal(part_lse, whole_lse[:, :size])):
                 sizes.remove(size)
         if tile not in sizes:
-            raise RuntimeError("a query's result depends on its row")
+            raise TrialFailed("a query's result depends on its row")
     return tuple(sorted(sizes))

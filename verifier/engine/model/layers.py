@@ -1,101 +1,98 @@
-"""The three kinds of layer, over packed rows."""
+"""The layers, over the rows of several sequences laid end to end.
 
-from dataclasses import dataclass
+A norm or a gate is told the `form` that the next matmul wants, so that its kernel can also round to FP8.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from verifier.engine.model.architecture import Architecture
 from verifier.engine.model.attention import Attend
 from verifier.engine.model.batch import Inputs
-from verifier.engine.model.linear import Linear, Matrix
-from verifier.engine.model.weights import Weights
-from verifier.errors import BadInput
-from verifier_kernels.activation import FP8, GROUP, Activation
+from verifier.engine.model.parts import Parts
+from verifier_kernels.activation import Activation, Form
 from verifier_kernels.operations import Operations
 
-PLAIN_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
+class Pass(NamedTuple):
+    """What the layers of one forward pass share."""
 
-@dataclass(frozen=True)
-class Parts:
-    """What the layers are built from."""
-
-    shape: Architecture
-    weights: Weights
-    dtype: torch.dtype
     ops: Operations
     attend: Attend
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return _unquantised(name, self.weights.take(name, *shape))
-
-    def norm(self, name: str, width: int) -> Tensor:
-        weight = self.tensor(f"{name}.weight", width).float()
-        return weight + 1 if self.shape.delta else weight
-
-    def linear(self, prefix: str, inputs: int, bias: bool = False, **outputs: int) -> Linear:
-        matrices = [self._matrix(prefix + name, width, inputs, bias) for name, width in outputs.items()]
-        return Linear(matrices, self.dtype)
-
-    def _matrix(self, name: str, outputs: int, inputs: int, bias: bool) -> Matrix:
-        weight = self.weights.take(f"{name}.weight", outputs, inputs)
-        added = self.tensor(f"{name}.bias", outputs) if bias else None
-        if weight.dtype != FP8 or not self.shape.block_fp8:
-            return Matrix(_unquantised(name, weight), None, added)
-        if inputs % GROUP:
-            raise BadInput(f"{name} is FP8, but its {inputs} columns are not whole groups of {GROUP}")
-        scales = self.tensor(f"{name}.weight_scale_inv", -(-outputs // GROUP), inputs // GROUP)
-        return Matrix(weight, scales.float(), added)
+    inputs: Inputs
+    angles: Tensor  # [rows, 2, rotary / 2]
+    kv: Tensor  # [attention layers, 2, rows, kv heads, head size], filled as the pass goes
 
 
-def _unquantised(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype not in PLAIN_DTYPES:
-        raise BadInput(f"{name} is stored as {tensor.dtype}, which config.json does not explain")
-    return tensor
+class Layer:
+    """stream += mixer(norm(stream)); stream += mlp(norm(stream)). Each sum is made by the norm after it."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        prefix, shape = f"model.layers.{index}.", parts.shape
+        among_its_kind = shape.recurrent[:index].count(shape.recurrent[index])
+        self.eps, self.is_last = shape.eps, index == len(shape.recurrent) - 1
+        self.mixer_norm = parts.norm(prefix + "input_layernorm", shape.hidden)
+        self.mixer = (
+            DeltaNet(parts, prefix + "linear_attn.", among_its_kind)
+            if shape.recurrent[index]
+            else Attention(parts, prefix + "self_attn.", among_its_kind)
+        )
+        self.mlp_norm = parts.norm(prefix + "post_attention_layernorm", shape.hidden)
+        self.mlp = Mlp(parts, prefix + "mlp.")
+        self.linears = [*self.mixer.linears, self.mlp.gate_up, self.mlp.down]
+        self.matrices = tuple(matrix for linear in self.linears for matrix in linear.matrices)
+
+    def forward(self, stream: Tensor, update: Tensor | None, run: Pass) -> tuple[Tensor, Tensor]:
+        """The residual stream and the update that is still to be added to it, both [rows, hidden]."""
+        stream, x = run.ops.add_norm(stream, update, self.mixer_norm, self.eps, self.mixer.form)
+        update = self.mixer.forward(x, run)
+        if self.is_last:  # no row looks at another from here on, so only the scored rows go on
+            stream, update = (rows.index_select(0, run.inputs.scored) for rows in (stream, update))
+        stream, x = run.ops.add_norm(stream, update, self.mlp_norm, self.eps, self.mlp.gate_up.form)
+        return stream, self.mlp.forward(x, run)
 
 
 class Mlp:
     def __init__(self, parts: Parts, prefix: str) -> None:
-        shape, self._ops = parts.shape, parts.ops
-        width = shape.intermediate
-        self._gate_up = parts.linear(prefix, shape.hidden, shape.mlp_bias, gate_proj=width, up_proj=width)
-        self._down = parts.linear(prefix, width, shape.mlp_bias, down_proj=shape.hidden)
-        self.form = self._gate_up.form
-        self.linears = [self._gate_up, self._down]
+        hidden, width, bias = parts.shape.hidden, parts.shape.intermediate, parts.shape.mlp_bias
+        self.gate_up = parts.linear(prefix, hidden, bias, gate_proj=width, up_proj=width)
+        self.down = parts.linear(prefix, width, bias, down_proj=hidden)
 
-    def __call__(self, x: Activation) -> Tensor:
-        return self._down(self._ops.swiglu(self._gate_up(x), self._down.form))
+    def forward(self, x: Activation, run: Pass) -> Tensor:
+        """down(silu(gate(x)) * up(x))"""
+        return self.down(run.ops.swiglu(self.gate_up(x), self.down.form))
 
 
 class Attention:
     def __init__(self, parts: Parts, prefix: str, index: int) -> None:
         """`index` counts attention layers only."""
-        shape = self._shape = parts.shape
-        self._ops, self._attend, self._index = parts.ops, parts.attend, index
-        self._gated = shape.delta is not None
+        shape = self.shape = parts.shape
+        self.index, self.gated = index, shape.delta is not None
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self._qkv = parts.linear(
-            prefix, shape.hidden, shape.qkv_bias, q_proj=queries * (1 + self._gated), k_proj=keys, v_proj=keys
+        self.qkv = parts.linear(
+            prefix, shape.hidden, shape.qkv_bias, q_proj=queries * (1 + self.gated), k_proj=keys, v_proj=keys
         )
-        self._out = parts.linear(prefix, queries, shape.out_bias, o_proj=shape.hidden)
-        self._norms = None
+        self.out = parts.linear(prefix, queries, shape.out_bias, o_proj=shape.hidden)
+        self.norms = None
         if shape.head_norms:
-            self._norms = torch.stack(
+            self.norms = torch.stack(
                 [parts.norm(prefix + name, shape.head_size) for name in ("q_norm", "k_norm")]
             )
-        self.form = self._qkv.form
-        self.linears = [self._qkv, self._out]
+        self.linears = [self.qkv, self.out]
 
-    def __call__(self, x: Activation, inputs: Inputs, angles: Tensor, all_kv: Tensor) -> Tensor:
-        shape, kv = self._shape, all_kv[self._index]
-        projected = self._qkv(x)
-        q = self._ops.rotate(projected, angles, self._norms, shape.eps, shape.heads, self._gated, kv)
-        for segment, rows in zip(inputs.batch.segments, inputs.batch.rows, strict=True):
-            if segment.history is not None:
-                segment.history[self._index, :, segment.start : segment.stop] = kv[:, rows]
-        heads = self._attend(q, kv, inputs, self._index)
-        return self._out(self._ops.gate_heads(heads, projected if self._gated else None, self._out.form))
+    @property
+    def form(self) -> Form:
+        return self.qkv.form
+
+    def forward(self, x: Activation, run: Pass) -> Tensor:
+        """out(softmax(rope(q) rope(k)ᵀ / √size) v * sigmoid(gate)). Only Qwen3.5 has the gate."""
+        ops, shape, kv = run.ops, self.shape, run.kv[self.index]  # kv: [2, rows, kv heads, size]
+        qkv = self.qkv(x)  # [rows, (heads + gates + 2 * kv heads) * size]
+        q = ops.rotate(qkv, run.angles, self.norms, shape.eps, shape.heads, self.gated, kv)  # also fills kv
+        run.inputs.batch.extend_histories(self.index, kv)
+        y = run.attend(q, kv, run.inputs, self.index)  # [rows, heads, size], as q is
+        return self.out(ops.gate_heads(y, qkv if self.gated else None, self.out.form))
 
 
 class DeltaNet:
@@ -103,52 +100,39 @@ class DeltaNet:
         """`index` counts DeltaNet layers only."""
         assert parts.shape.delta
         shape, hidden = parts.shape.delta, parts.shape.hidden
-        self._shape, self._eps, self._ops, self._index = shape, parts.shape.eps, parts.ops, index
+        self.shape, self.eps, self.index = shape, parts.shape.eps, index
         width, values, heads = sum(shape.widths), shape.widths[2], shape.value_heads
-        self._qkvz = parts.linear(prefix, hidden, in_proj_qkv=width, in_proj_z=values)
-        self._gates = parts.linear(prefix, hidden, in_proj_b=heads, in_proj_a=heads)
-        self._out = parts.linear(prefix, values, out_proj=hidden)
-        taps = parts.tensor(prefix + "conv1d.weight", width, 1, shape.taps)[:, 0].t().float()
-        self._taps = [part.contiguous() for part in taps.split(shape.widths, 1)]
-        self._rate = parts.tensor(prefix + "A_log", heads).float().exp()
-        self._step_bias = parts.tensor(prefix + "dt_bias", heads).float()
-        self._norm = parts.tensor(prefix + "norm.weight", shape.value_size).float()
-        self.form = self._qkvz.form | self._gates.form
-        self.linears = [self._qkvz, self._gates, self._out]
+        self.qkvz = parts.linear(prefix, hidden, in_proj_qkv=width, in_proj_z=values)
+        self.gates = parts.linear(prefix, hidden, in_proj_b=heads, in_proj_a=heads)
+        self.out = parts.linear(prefix, values, out_proj=hidden)
+        taps = parts.tensor(prefix + "conv1d.weight", width, 1, shape.taps)[:, 0].t()
+        self.taps = [part.contiguous() for part in taps.split(shape.widths, 1)]
+        self.rate = parts.tensor(prefix + "A_log", heads).exp()
+        self.step_bias = parts.tensor(prefix + "dt_bias", heads)
+        self.norm = parts.tensor(prefix + "norm.weight", shape.value_size)
+        self.linears = [self.qkvz, self.gates, self.out]
 
-    def __call__(self, x: Activation, inputs: Inputs) -> Tensor:
-        shape, ops, batch, layer = self._shape, self._ops, inputs.batch, self._index
-        mixed, gate = self._qkvz(x).split([sum(shape.widths), shape.widths[2]], 1)
-        states, tails = self._recall(inputs, mixed)
-        q, k, v = (
-            ops.convolve(part, taps, before, inputs.sequences, size, unit)
-            for part, taps, before, size, unit in zip(
-                mixed.split(shape.widths, 1),
-                self._taps,
-                tails.split(shape.widths, 2),
-                (shape.key_size, shape.key_size, shape.value_size),
-                (True, True, False),
-                strict=True,
-            )
-        )
-        decay, strength = ops.delta_gates(self._gates(x), self._rate, self._step_bias)
-        keep = any(segment.after for segment in batch.segments)
-        heads, states = ops.delta_rule(q, k, v, decay, strength, states, inputs.sequences, keep)
-        for index, (segment, rows) in enumerate(zip(batch.segments, batch.rows, strict=True)):
-            if segment.after:
-                assert states is not None
-                segment.after.states[layer] = states[index]
-                segment.after.tails[layer] = mixed[rows.stop - shape.taps + 1 : rows.stop]
-        return self._out(ops.gated_norm(heads, gate, self._norm, self._eps, self._out.form))
+    @property
+    def form(self) -> Form:
+        return self.qkvz.form | self.gates.form
 
-    def _recall(self, inputs: Inputs, mixed: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Each sequence's state and last inputs. One that begins here has zeros, never its neighbour's."""
-        befores = [segment.before for segment in inputs.batch.segments]
-        resumed = next(filter(None, befores), None)
-        if resumed is None:
-            return None, mixed.new_zeros(len(befores), self._shape.taps - 1, mixed.shape[1])
-        no_state, no_tail = (torch.zeros_like(tensor[0]) for tensor in resumed)
-        return (
-            torch.stack([before.states[self._index] if before else no_state for before in befores]),
-            torch.stack([before.tails[self._index] if before else no_tail for before in befores]),
-        )
+    def forward(self, x: Activation, run: Pass) -> Tensor:
+        """For each token, S *= exp(decay); S += kᵀ strength (v - k S); y = q S.
+
+        The result is out(norm(y) * silu(z)).
+        """
+        ops, shape, batch, sequences = run.ops, self.shape, run.inputs.batch, run.inputs.sequences
+        qkv, z = self.qkvz(x).split([sum(shape.widths), shape.widths[2]], 1)
+        state, tail = batch.recall(self.index, qkv, shape.taps)  # S: [sequences, value heads, key, value]
+
+        def convolve(part: int, size: int, unit: bool) -> Tensor:
+            rows, before = qkv.split(shape.widths, 1)[part], tail.split(shape.widths, 2)[part]
+            return ops.convolve(rows, self.taps[part], before, sequences, size, unit)
+
+        q = convolve(0, shape.key_size, unit=True)  # [rows, key heads, key size]
+        k = convolve(1, shape.key_size, unit=True)  # [rows, key heads, key size]
+        v = convolve(2, shape.value_size, unit=False)  # [rows, value heads, value size]
+        decay, strength = ops.delta_gates(self.gates(x), self.rate, self.step_bias)  # [rows, value heads]
+        y, state = ops.delta_rule(q, k, v, decay, strength, state, sequences, batch.keeps_states)
+        batch.remember(self.index, state, qkv, shape.taps)
+        return self.out(ops.gated_norm(y, z, self.norm, self.eps, self.out.form))

@@ -1,26 +1,57 @@
-"""Each Triton kernel against its twin, on the device that will run it."""
+"""Each Triton kernel against its twin and against itself in another batch, on the device that will run it."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from verifier.engine.device import choose_device, prepare
-from verifier.engine.model.attention import NO_TILES
-from verifier.engine.model.batch import Batch, Segment
+from verifier.engine.model.architecture import Architecture, DeltaShape, parse_architecture
+from verifier.engine.model.layers import Attention
+from verifier.engine.model.matmul import has_block_fp8
+from verifier.engine.model.model import Model
+from verifier.engine.model.samples import Case, Sample, cases, delta_inputs
+from verifier.engine.model.shapes import SHAPES
+from verifier.engine.model.trial import TrialFailed, attempt, cause
+from verifier.errors import EngineFault
 from verifier_kernels.activation import Activation, Form, dequantise
 from verifier_kernels.operations import TWINS, Operations
+from verifier_kernels.twins import BLOCK
 
-ROWS = 192
-LENGTHS = 1, 2, 3, 65, 100  # of the packed sequences, which leave some rows of padding
 # The largest error in a row, relative to the row's largest value. Two results may round to either side,
 # and some are rounded twice, so the allowance is two steps of the format.
 TOLERANCE = {torch.bfloat16: 2 * 2**-7, torch.float16: 2 * 2**-10, torch.float32: 1e-5}
-FP8_TOLERANCE = 32 / 448 + 2**-7  # one step at the top of e4m3's range, and the rounding before it
+FP8_TOLERANCE = 1 / 8 + 2**-7  # one step of e4m3, and the rounding before it
 DELTA_ROUNDINGS = 3  # fla rounds the solved system, the state and the writes to the model's dtype
+
+# Small models for a test with no model at hand. No tile divides the first's sizes, and the second has the
+# 27B's heads in whole FP8 groups.
+AWKWARD = replace(
+    parse_architecture(SHAPES["smollm2-135m"]),
+    vocab_size=4200,
+    hidden=216,
+    intermediate=216,
+    heads=4,
+    kv_heads=2,
+    head_size=80,
+    rotary=80,
+)
+GROUPED = replace(
+    AWKWARD,
+    hidden=384,
+    intermediate=384,
+    heads=2,
+    kv_heads=1,
+    head_size=256,
+    rotary=64,
+    head_norms=True,
+    delta=DeltaShape(1, 2, 128, 128, 4),
+)
+PRODUCERS = "add_norm", "swiglu", "gate_heads", "gated_norm"
 
 
 class Check(NamedTuple):
@@ -29,118 +60,110 @@ class Check(NamedTuple):
     detail: str
 
 
-Case = Callable[[Operations], Any]
-
-
 def self_test(device: str | None = None) -> list[Check]:
+    """For `doctor`. An engine that starts tries its own model's shapes, in `choose_kernels`."""
     chosen = choose_device(device)
     ops = prepare(chosen)
     if ops is TWINS:
         return [
             Check("twins", True, "the CPU runs the PyTorch twins themselves, so no kernel needs comparing")
         ]
-    with_fp8 = torch.cuda.get_device_capability(chosen) >= (8, 9)
-    return [check(name, case, ops, torch.bfloat16) for name, case in cases(chosen, torch.bfloat16, with_fp8)]
+    whole, part = Sample.pair(512, chosen, torch.bfloat16)
+    with_fp8 = has_block_fp8(chosen)
+    return [check(label, case, ops, part, whole) for label, case in small_cases(with_fp8).items()]
 
 
-def check(name: str, case: Case, ops: Operations, dtype: torch.dtype) -> Check:
-    tolerance = TOLERANCE[dtype] * (DELTA_ROUNDINGS if name.startswith("delta_rule") else 1)
+def small_cases(with_fp8: bool) -> dict[str, Case]:
+    forms = {Form.PLAIN}
+    if with_fp8:
+        forms |= {Form.PLAIN | Form.QUANTISED, Form.QUANTISED | Form.POWER_OF_TWO}
+    hybrid = cases(GROUPED, dict.fromkeys(PRODUCERS, forms))
+    dense = cases(AWKWARD, {name: {Form.PLAIN} for name in PRODUCERS[:2]})
+    return {label: case for _, label, case in dense} | {
+        f"{label}, hybrid": case for name, label, case in hybrid if "logits" not in name
+    }
+
+
+def check(label: str, case: Case, ops: Operations, part: Sample, whole: Sample | None = None) -> Check:
     try:
-        pairs = list(zip(_tensors(case(ops), tolerance), _tensors(case(TWINS), tolerance), strict=True))
+        worst = _compare(label, case, ops, part, whole)
     except Exception as error:  # a compiler or driver can raise anything, and the report must go on
-        return Check(name, False, f"{type(error).__name__}: {error}")
-    worst = 0.0
-    for index, ((actual, allowed), (expected, _)) in enumerate(pairs):
+        return Check(label, False, cause(error))
+    return Check(label, True, f"largest relative error {worst:.1e}")
+
+
+def choose_kernels(ops: Operations, model: Model, rows: int) -> tuple[Operations, list[str]]:
+    """Try the kernels at this model's sizes in a batch of `rows`. Also names those that twins replace."""
+    if ops is TWINS:
+        return ops, []
+    whole, part = Sample.pair(rows, model.device, model.dtype)
+    by_name = defaultdict(list)
+    for name, label, case in cases(model.shape, _forms(model)):
+        by_name[name].append((label, case))
+
+    def trial(name: str, tried: Operations) -> bool:
+        for label, case in by_name[name]:
+            _compare(label, case, tried, part, whole)
+        if name == "delta_rule":
+            _require_exact_resumption(tried, model.shape, part)
+        return True
+
+    failed = [name for name in by_name if not attempt(f"The {name} kernel", partial(trial, name, ops))]
+    for name in failed:
+        if not attempt(f"The twin of {name}", partial(trial, name, TWINS)):
+            raise EngineFault(f"neither the {name} kernel nor its twin gives repeatable results on this GPU")
+    return ops._replace(**{name: getattr(TWINS, name) for name in failed}), failed
+
+
+def _forms(model: Model) -> Mapping[str, set[Form]]:
+    forms = defaultdict(set, add_norm={Form.PLAIN})
+    for layer in model.layers:
+        forms["add_norm"] |= {layer.mixer.form, layer.mlp.gate_up.form}
+        forms["swiglu"].add(layer.mlp.down.form)
+        forms["gate_heads" if isinstance(layer.mixer, Attention) else "gated_norm"].add(layer.mixer.out.form)
+    return forms
+
+
+def _compare(label: str, case: Case, ops: Operations, part: Sample, whole: Sample | None) -> float:
+    """Returns the largest relative error."""
+    tolerance = TOLERANCE[part.dtype] * (DELTA_ROUNDINGS if label.startswith("delta_rule") else 1)
+    results = list(_tensors(case(ops, part), part, tolerance))
+    twins, worst = _tensors(case(TWINS, part), part, tolerance), 0.0
+    for index, ((actual, allowed), (expected, _)) in enumerate(zip(results, twins, strict=True)):
         scale = expected.double().abs().amax(-1, keepdim=True).clamp_min(1e-30)
         errors = (actual.double() - expected.double()).abs() / scale
-        if wrong := (~(errors <= allowed)).nonzero()[:3].tolist():
-            return Check(name, False, f"result {index} differs from the twin's at {wrong}")
+        if not (errors <= allowed).all():
+            wrong = (~(errors <= allowed)).nonzero()[:3].tolist()
+            raise TrialFailed(f"result {index} differs from the twin's at {wrong}")
         worst = max(worst, errors.max().item())
-    return Check(name, True, f"largest relative error {worst:.1e}")
+    if whole:
+        in_batch = _tensors(case(ops, whole), whole, tolerance, part.real)
+        for index, ((alone, _), (packed, _)) in enumerate(zip(results, in_batch, strict=True)):
+            if not torch.equal(alone, packed[-len(alone) :]):
+                raise TrialFailed(f"result {index} depends on the other rows of its batch")
+    return worst
 
 
-def _tensors(result: Any, tolerance: float) -> Iterator[tuple[Tensor, float]]:
+def _tensors(result: Any, sample: Sample, tolerance: float, last: int = 0) -> Iterator[tuple[Tensor, float]]:
+    """Each without its padding, and with its tolerance. `last` keeps only so many rows."""
+    rows = slice(sample.real - last if last else 0, sample.real)
     if isinstance(result, Tensor):
-        yield result, tolerance if result.is_floating_point() else 0
+        yield result[rows] if len(result) >= sample.real else result, tolerance * result.is_floating_point()
     elif isinstance(result, Activation) and result.codes is not None and result.scales is not None:
-        yield from _tensors((result.plain, result.scales), tolerance)
-        yield dequantise(result.codes, result.scales), FP8_TOLERANCE
+        yield from _tensors(result.plain, sample, tolerance, last)
+        yield dequantise(result.codes[rows], result.scales[:, rows]), FP8_TOLERANCE
     elif result is not None:
         for part in result:
-            yield from _tensors(part, tolerance)
+            yield from _tensors(part, sample, tolerance, last)
 
 
-def cases(device: torch.device, dtype: torch.dtype, with_fp8: bool) -> Iterator[tuple[str, Case]]:
-    """Small inputs of awkward sizes. Every call makes the same ones afresh."""
-
-    def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        values = np.random.default_rng(shape).standard_normal(shape, np.float32)
-        return torch.from_numpy(values).to(device, dtype)
-
-    wide = partial(normal, dtype=torch.float32)
-    segments = [Segment(np.zeros(length, np.uint32), 0, range(0)) for length in LENGTHS]
-    sequences, real = Batch(segments, ROWS, NO_TILES).to(device).sequences, sum(LENGTHS)
-
-    def add_norm(ops: Operations, size: int, form: Form) -> Any:
-        stream, weight = normal(64, 3 * size), wide(3 * size)
-        return [ops.add_norm(stream, update, weight, 1e-6, form) for update in (None, stream.flip(0))]
-
-    def swiglu(ops: Operations, size: int, form: Form) -> Any:
-        return ops.swiglu(4 * normal(64, 6 * size), form)
-
-    def gate_heads(ops: Operations, size: int, form: Form) -> Any:
-        return [ops.gate_heads(normal(64, 3, size), gates, form) for gates in (None, normal(64, 8 * size))]
-
-    def gated_norm(ops: Operations, size: int, form: Form) -> Any:
-        return ops.gated_norm(normal(64, 3, size), normal(64, 4 * size)[:, size:], wide(size), 1e-6, form)
-
-    for producer in add_norm, swiglu, gate_heads, gated_norm:
-        yield producer.__name__, partial(producer, size=72, form=Form.PLAIN)
-        if with_fp8:
-            yield f"{producer.__name__} to FP8", partial(producer, size=128, form=Form.PLAIN | Form.QUANTISED)
-
-    def rotate(ops: Operations, size: int, half: int, gated: bool) -> Any:
-        kv, norms = normal(2, 64, 2, size), wide(2, size) if gated else None
-        projected = normal(64, (4 * (1 + gated) + 4) * size)
-        return ops.rotate(projected, normal(64, 2, half), norms, 1e-6, 4, gated, kv), kv
-
-    yield "rotate", partial(rotate, size=80, half=40, gated=False)
-    yield "rotate, partial and normed", partial(rotate, size=256, half=32, gated=True)
-
-    def merge_attention(ops: Operations) -> Any:
-        out = normal(37, 3, 80)
-        return ops.merge_attention(out, 9 * wide(3, 50)[:, 3:40], normal(64, 3, 80), 9 * wide(3, 64)), out
-
-    def convolve(ops: Operations) -> Any:
-        x, before = normal(ROWS, 256)[:, 64:], normal(len(LENGTHS), 3, 208)[..., 16:]
-        return [ops.convolve(x, wide(4, 192), before, sequences, 96, unit)[:real] for unit in (False, True)]
-
-    def delta_gates(ops: Operations) -> Any:
-        decay, strength = ops.delta_gates(6 * normal(64, 12), wide(6).exp(), -wide(6))
-        return decay[..., None], strength  # each decay on its own, since the small ones matter most
-
-    def delta_rule(ops: Operations) -> Any:
-        q, k = torch.nn.functional.normalize(wide(2, ROWS, 1, 128), dim=-1).to(dtype)
-        gates = -0.05 * wide(ROWS, 2).abs(), normal(ROWS, 2).sigmoid()
-        out, states = ops.delta_rule(
-            q, k, normal(ROWS, 2, 128), *gates, wide(len(LENGTHS), 2, 128, 128), sequences, True
-        )
-        return out[:real], states
-
-    def logits() -> Tensor:
-        """Coarse enough to tie everywhere, with a ragged last group and some tokens ruled out."""
-        x = (2 * normal(3, 4200)).round()
-        x[1, 100:3000] = -torch.inf
-        x[2, -1] = 20
-        return x
-
-    def rank_logits(ops: Operations) -> Any:
-        return ops.rank_logits(logits(), 20)
-
-    def weigh_logits(ops: Operations) -> Any:
-        x = logits()
-        sums = ops.weigh_logits(x, torch.full_like(x.argmax(1), 3007), x.amax(1).float(), 0.7)
-        return sums[:, :4, None], sums[:, 4].int()
-
-    for case in merge_attention, convolve, delta_gates, delta_rule, rank_logits, weigh_logits:
-        yield case.__name__, case
+def _require_exact_resumption(ops: Operations, shape: Architecture, like: Sample) -> None:
+    """A Task that is cut, or found in the prefix cache, goes on from a saved state."""
+    assert shape.delta
+    whole, half = (Sample((length,), like.device, like.dtype) for length in (2 * BLOCK, BLOCK))
+    inputs = delta_inputs(shape.delta, whole)
+    expected, _ = ops.delta_rule(*inputs, None, whole.inputs.sequences, False)
+    _, state = ops.delta_rule(*(x[:BLOCK] for x in inputs), None, half.inputs.sequences, True)
+    resumed, _ = ops.delta_rule(*(x[BLOCK:].clone() for x in inputs), state, half.inputs.sequences, False)
+    if not torch.equal(resumed, expected[BLOCK:]):
+        raise TrialFailed("its result depends on where a sequence is cut")
