@@ -6,7 +6,7 @@ import pytest
 from support.scripted import request
 from verifier.engine.interface import EngineInfo
 from verifier.engine.remote import replica as module
-from verifier.engine.remote.replica import IDLE_SECONDS, RATE_MARGIN, Replica, next_pause
+from verifier.engine.remote.replica import IDLE_SECONDS, RATE_MARGIN, Replica, Status, next_pause
 
 
 class Clocked:
@@ -34,12 +34,18 @@ def engine(monkeypatch):
     return engine
 
 
+def timed(engine):
+    replica = Replica(engine)
+    replica.wait_ready()
+    return replica
+
+
 def rate_of(replica):
     return replica.status().replicas[0].tokens_per_second / RATE_MARGIN
 
 
 def test_rate_is_known_at_once_and_follows_the_engine(engine):
-    replica = Replica(engine)
+    replica = timed(engine)
     assert rate_of(replica) == pytest.approx(1000)
     engine.rate = 100
     for _ in range(10):
@@ -47,8 +53,16 @@ def test_rate_is_known_at_once_and_follows_the_engine(engine):
     assert rate_of(replica) == pytest.approx(100, rel=0.01)
 
 
-def test_rate_counts_neither_idle_time_nor_cached_tokens(engine):
+def test_requests_run_before_the_warm_up_ends_and_do_not_count_towards_the_rate(engine):
+    engine.warm, engine.rate = False, 10
     replica = Replica(engine)
+    assert replica.submit(request()).done() and replica.status() == Status(())
+    engine.warm, engine.rate = True, 1000
+    assert rate_of(replica) == pytest.approx(1000)
+
+
+def test_rate_counts_neither_idle_time_nor_cached_tokens(engine):
+    replica = timed(engine)
     engine.now, engine.cached_share = engine.now + 100, 0.9
     replica.submit(request(length=999))
     assert rate_of(replica) == pytest.approx(1000)
@@ -57,7 +71,7 @@ def test_rate_counts_neither_idle_time_nor_cached_tokens(engine):
 
 def test_idle_replica_that_once_looked_slow_recovers(engine):
     engine.rate = 10
-    replica = Replica(engine)
+    replica = timed(engine)
     engine.rate = 1000
     for _ in range(4):
         engine.now += IDLE_SECONDS + 1
@@ -66,7 +80,7 @@ def test_idle_replica_that_once_looked_slow_recovers(engine):
 
 
 def test_only_pending_work_without_progress_is_a_hang(engine):
-    replica = Replica(engine)
+    replica = timed(engine)
     engine.now, engine.is_stuck = 200, True
     replica.submit(request())
     for _ in range(20):
@@ -80,7 +94,7 @@ def test_only_pending_work_without_progress_is_a_hang(engine):
 
 def test_slow_engine_is_given_longer(engine):
     engine.rate = 10
-    replica = Replica(engine)
+    replica = timed(engine)
     engine.is_stuck = True
     replica.submit(request())
     engine.now += 600

@@ -35,7 +35,7 @@ def test_requests_wait_for_the_load(tmp_path):
         assert not engine.wait_ready(0.05) and not future.done() and engine.tokens_per_second == 0
         (tmp_path / "pause").unlink()
         assert future.result(PATIENCE).rank[0] == engine.pid != os.getpid()
-        assert engine.ready and engine.tokens_per_second > 0 and engine.info.vocab_size == 100
+        assert engine.wait_ready() and engine.tokens_per_second > 0 and engine.info.vocab_size == 100
         assert scored_by(engine) and engine.restarts == 0
 
 
@@ -76,6 +76,7 @@ def test_fault_fails_what_is_in_flight_and_restarts(engine, tmp_path, caplog, ac
 @pytest.mark.parametrize("frozen", [False, True])
 def test_hang_is_cut_short(tmp_path, frozen):
     with SupervisedEngine(EngineConfig(tmp_path), Scripted, hang_seconds=3) as engine:
+        engine.wait_ready()
         first = scored_by(engine)
         if frozen:
             os.kill(first, signal.SIGSTOP)

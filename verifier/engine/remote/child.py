@@ -22,7 +22,14 @@ from queue import SimpleQueue
 from typing import Any
 
 from verifier.engine.interface import Scores
-from verifier.engine.remote.replica import STATUS_SECONDS, Replica, Reporting, portable
+from verifier.engine.remote.replica import (
+    FIRST_STATUS_SECONDS,
+    STATUS_SECONDS,
+    Replica,
+    Reporting,
+    Status,
+    portable,
+)
 
 PR_SET_PDEATHSIG = 1
 
@@ -61,13 +68,15 @@ def serve(channel: socket.socket) -> None:
         outbox.put(None)
         sender.join()
         return
-    outbox.put((replica.info, replica.status()))
+    # Asking a Replica for its status would start its probe, ahead of the requests that wait for this load.
+    outbox.put((replica.info, Status(()) if isinstance(replica, Replica) else replica.status()))
     futures: dict[int, Future[Scores]] = {}
 
     def report() -> None:
+        status = Status(())
         while True:
-            time.sleep(STATUS_SECONDS)
-            outbox.put(replica.status())
+            time.sleep(STATUS_SECONDS if status.replicas else FIRST_STATUS_SECONDS)
+            outbox.put(status := replica.status())
 
     def answer(number: int, done: Future[Scores]) -> None:
         del futures[number]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,8 +20,10 @@ Build = Callable[[EngineConfig], Scorer]
 
 CLOSED = "the engine is closed"
 STATUS_SECONDS = 0.5  # between reports of a replica's health
+FIRST_STATUS_SECONDS = 0.05  # the same, until it is ready
 HANG_SECONDS = 60.0  # the least time without progress that counts as a hang
 HANG_BATCHES = 40  # or this many batches' time, if longer: attention slows a batch deep in a long sequence
+SLOWEST_CPU = 1e10  # weights a second that a CPU multiplies, at the very least
 LOAD_SECONDS = 3600.0  # a first start may download and hash the model, and compile kernels
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before a restart
 STEADY_SECONDS = 120.0
@@ -82,7 +85,11 @@ def settle(future: Future[T], outcome: T | VerifierError) -> None:
 
 
 class Replica:
-    """Times a Scorer and watches its progress. It uses `broken` and `computed_tokens` where there are any."""
+    """Times a Scorer and watches its progress. It uses `broken`, `warm` and `computed_tokens`, if any.
+
+    Requests are taken at once. The rate is first probed when the engine is warm and has nothing else to do,
+    and only then does the status list the replica.
+    """
 
     def __init__(self, engine: Scorer, hang_seconds: float = HANG_SECONDS) -> None:
         self.info = engine.info
@@ -92,11 +99,14 @@ class Replica:
         self._counted = self._progress = self._computed()
         self._tokens = self._seconds = self._busy_seconds = 0.0  # the first two fade with time
         self._busy_from = self._measured_at = self._progressed_at = time.monotonic()
-        timed = threading.Event()  # a future wakes its waiters before it runs its callbacks
-        probe = self._probe()
-        probe.add_done_callback(lambda _: timed.set())
-        timed.wait()
-        probe.result()
+        self._timed = False
+        self._probe_fault: str | None = None
+
+    def wait_ready(self) -> None:
+        while not (status := self.status()).replicas:
+            if status.fault:
+                raise EngineFault(status.fault)
+            time.sleep(FIRST_STATUS_SECONDS)
 
     def submit(self, request: Request) -> Future[Scores]:
         with self._lock:
@@ -110,25 +120,44 @@ class Replica:
     def status(self) -> Status:
         """Call it every STATUS_SECONDS."""
         with self._lock:
-            now, fault, rate = time.monotonic(), None, self._tokens / self._seconds
+            is_stale = not self._timed or time.monotonic() - self._measured_at > IDLE_SECONDS
+            probes = is_stale and not self._pending and getattr(self._engine, "warm", True)
+            if probes and not self._timed:
+                self._tokens = self._seconds = 0.0  # what came before may have waited for the compiler
+        if probes:
+            self._probe()
+        with self._lock:
+            now, fault = time.monotonic(), self._probe_fault
             if (computed := self._computed()) != self._progress or not self._pending:
                 self._progress, self._progressed_at = computed, now
-            stalled = now - self._progressed_at
+            rate, stalled = self._tokens / self._seconds if self._timed else 0, now - self._progressed_at
+            patience = HANG_BATCHES * self.info.batch_tokens / rate if rate else self._first_patience()
             if getattr(self._engine, "broken", False):
-                fault = "it met a device error that it cannot recover from"
-            elif stalled > max(self._hang_seconds, HANG_BATCHES * self.info.batch_tokens / rate):
+                fault = "it met a device error or another fault that it cannot recover from"
+            elif stalled > max(self._hang_seconds, patience):
                 fault = f"it made no progress for {stalled:.0f} s"
             busy_seconds = self._busy_seconds + (now - self._busy_from if self._pending else 0)
-            is_stale = not self._pending and now - self._measured_at > IDLE_SECONDS
-        if is_stale:
-            self._probe()
-        return Status((Load(platform.node(), os.getpid(), RATE_MARGIN * rate, busy_seconds),), fault)
+        load = Load(platform.node(), os.getpid(), RATE_MARGIN * rate, busy_seconds)
+        return Status((load,) if rate else (), fault)
 
-    def _probe(self) -> Future[Scores]:
+    def _first_patience(self) -> float:
+        """Before the rate is known: time to compile kernels, or for a slow CPU to finish a batch."""
+        memory = self.info.memory
+        weights = memory.weight_bytes if memory and memory.device == "cpu" else 0
+        return 3 * self._hang_seconds + weights * self.info.batch_tokens / SLOWEST_CPU
+
+    def _probe(self) -> None:
         """A quarter of a batch, all of it scored: slower for each token than real work is."""
-        length = min(max(64, self.info.batch_tokens // 4), self.info.context_length)
+        length = min(max(64, self.info.batch_tokens // 4), self.info.longest_task)
         ids = (np.arange(length) % self.info.vocab_size).astype(np.uint32)
-        return self.submit(Request(ids[:1], ids[1:], min(20, self.info.vocab_size)))
+        probe = Request(ids[:1], ids[1:], min(20, self.info.vocab_size), deadline=sys.maxsize)
+        self.submit(probe).add_done_callback(self._note_probe)
+
+    def _note_probe(self, done: Future[Scores]) -> None:
+        if not (error := done.exception()):
+            self._timed = True
+        elif not self._timed:
+            self._probe_fault = f"it failed its first request: {error}"
 
     def _computed(self) -> int:
         with suppress(EngineFault):  # a stopped engine has no count

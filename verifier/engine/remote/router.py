@@ -42,9 +42,8 @@ class Actor:
         self, config: EngineConfig, build: Build, hang_seconds: float
     ) -> tuple[EngineInfo, Status] | VerifierError:
         try:
-            self._replica = self._replica or await asyncio.to_thread(
-                lambda: Replica(build(config), hang_seconds)
-            )
+            self._replica = self._replica or Replica(await asyncio.to_thread(build, config), hang_seconds)
+            await asyncio.to_thread(self._replica.wait_ready)  # the router needs its rate
         except Exception as error:
             return portable(error)
         return self._replica.info, self._replica.status()

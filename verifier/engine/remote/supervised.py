@@ -55,7 +55,8 @@ class SupervisedEngine:
         self._closed = False
         self._numbers = count()
         self._pending: dict[int, tuple[Request, Future[Scores]]] = {}
-        self._outbox: SimpleQueue[Any] | None = None  # None unless a child is ready
+        self._outbox: SimpleQueue[Any] | None = None  # None unless a child has loaded
+        self._was_ready = False  # this child, at some time
         self._process: subprocess.Popen[bytes] | None = None
         self._status, self._rate, self._restarts = Status(()), 0.0, 0
         self._thread = threading.Thread(target=self._supervise, name="engine-supervisor", daemon=True)
@@ -85,7 +86,7 @@ class SupervisedEngine:
 
     @property
     def info(self) -> EngineInfo:
-        """Blocks until the first load, and raises its error. After that it never blocks."""
+        """Blocks until the first load, and raises its error. Requests run from then, before it is `ready`."""
         with self._changed:
             self._changed.wait_for(lambda: self._info or self._load_error or self._closed)
             if self._info is None:
@@ -223,12 +224,14 @@ class SupervisedEngine:
             for number, (request, _) in self._pending.items():
                 outbox.put((number, request))
             self._note(status)
-        log.info("The engine is ready in process %s, at %.0f tokens/s", self.pid, self._rate)
 
     def _note(self, status: Status) -> None:
         with self._changed:
             self._status = status
             self._rate = sum(replica.tokens_per_second for replica in status.replicas) or self._rate
+            if status.replicas and not self._was_ready:
+                self._was_ready = True
+                log.info("The engine is ready in process %s, at %.0f tokens/s", self.pid, self._rate)
             self._changed.notify_all()
 
     def _fail(self, error: VerifierError) -> None:
@@ -237,7 +240,7 @@ class SupervisedEngine:
                 error = EngineFault(CLOSED)
             else:
                 self._restarts, self._status = self.restarts + 1, Status(())
-                self._load_error = None if self._outbox else error
+                self._load_error, self._was_ready = None if self._was_ready else error, False
                 log.error("The engine failed, and will be started again: %s", error)
             failed, self._pending, self._outbox = self._pending, {}, None
             self._changed.notify_all()

@@ -15,7 +15,7 @@ class WatchedScorer(Scorer, Protocol):
 
     @property
     def tokens_per_second(self) -> float:
-        """A cautious measured rate, summed over the replicas. 0 only before the first load."""
+        """A cautious measured rate, summed over the replicas. 0 only until it is first ready."""
 
     @property
     def replicas(self) -> tuple[Load, ...]:
