@@ -22,11 +22,14 @@ def build(
     proposer: Annotated[str | None, typer.Option(help="The address that registers the model.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a manifest and a Profile from a model."""
+    """Make a manifest and a Profile from a model. One that would not load is refused."""
+    from verifier.engine.batching.loading import check_folder
+    from verifier.engine.interface import EngineConfig
     from verifier.models.build import LOCAL_CHAIN_ID, NO_PROPOSER, build_profile
 
     if (out / "profile.json").exists() or (out / "manifest.json").exists():
         raise BadInput(f"{out} already holds a Profile; choose another folder")
+    remarks: list[str] = []
     model = build_profile(
         source,
         revision=revision,
@@ -34,6 +37,7 @@ def build(
         version=version,
         chain_id=chain_id or LOCAL_CHAIN_ID,
         proposer=proposer or NO_PROPOSER,
+        check=lambda folder: remarks.extend(check_folder(EngineConfig(folder))),
     )
     model.save(out)
     facts = {
@@ -48,6 +52,8 @@ def build(
         "evidence_schema_hash": model.profile.evidence_schema_hash.hex(),
     }
     emit(facts) if as_json else show_table(*facts.items(), header=False)
+    for remark in remarks:
+        note(remark)
     note("Its bounds are the testnet's. Fit them to honest transcripts with `verifier profile calibrate`.")
     note("Save those from your inference servers, or make a first set with `verifier devnet transcripts`.")
 

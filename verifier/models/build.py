@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,9 @@ def _model_facts(folder: Path) -> tuple[list[int], dict[str, Any]]:
     )
     if eos is None:
         raise BadInput(f"neither generation_config.json nor config.json in {folder} gives an eos_token_id")
-    parameters = sum(map(_count_parameters, folder.glob("*.safetensors")))
+    # A consolidated file is the same weights again, in their publisher's own layout.
+    shards = (path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated"))
+    parameters = sum(map(_count_parameters, shards))
     experts = text.get("num_experts") or text.get("num_local_experts") or 0
     method = (config.get("quantization_config") or {}).get("quant_method", "none")
     return sorted(set(eos if isinstance(eos, list) else [eos])), {
@@ -108,14 +111,20 @@ def build_profile(
     version: int = 1,
     chain_id: str = LOCAL_CHAIN_ID,
     proposer: str = NO_PROPOSER,
+    check: Callable[[Path], None] | None = None,
 ) -> ModelProfile:
-    """Whatever the model's files do not decide, the bounds included, is as on the testnet."""
+    """Whatever the model's files do not decide, the bounds included, is as on the testnet.
+
+    `check` may refuse the folder before its files are hashed.
+    """
     if not 1 <= top_k <= MAX_TOP_K:
         raise BadInput(f"K is {top_k}; it must be between 1 and {MAX_TOP_K}")
     folder, repo_id, on_hub = _fetch(source, revision)
     for needed in ("config.json", "tokenizer.json", "*.safetensors"):
         if not any(folder.glob(needed)):
             raise BadInput(f"{source} has no {needed}, so it is not a model that can be verified")
+    if check:
+        check(folder)
     try:
         model_id = derive_model_id(chain_id, "HUGGINGFACE", repo_id, proposer)
     except ValueError as error:
