@@ -10,6 +10,7 @@ from verifier.cli import (
     audit,
     bench,
     bench_node,
+    bench_streaming,
     calibrate,
     check,
     demo,
@@ -51,6 +52,7 @@ app.command("watch")(inspect.watch)
 app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
 app.command("bench-node")(bench_node.bench_node)
+app.command("bench-streaming")(bench_streaming.bench_streaming)
 app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")
 app.add_typer(journal.app, name="journal")
