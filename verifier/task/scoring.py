@@ -22,36 +22,18 @@ class Prefill:
     def of(cls, prompt: Ids, generated: Ids, top_k: int, engine: EngineInfo) -> Self:
         """Raises InvalidEvidence for ids outside the vocabulary, or more than the context holds."""
         check_scorable(prompt, generated, engine.vocab_size, engine.context_length)
-        return cls(generated, top_k, scoring_request(prompt, generated, top_k))
+        # With an empty prompt no logits predict the first token, so it serves as the prompt and its own
+        # value is missing, as with the reference. Refusing the Task instead would get us jailed alone.
+        context, scored = (prompt, generated) if len(prompt) else (generated[:1], generated[1:])
+        return cls(generated, top_k, Request(context, scored, top_k) if len(scored) else None)
 
     def values(self, scores: Scores | None) -> Values:
-        return own_values(self.generated, scores, self.top_k)
-
-
-def scoring_request(prompt: Ids, generated: Ids, top_k: int) -> Request | None:
-    """None when there is nothing to score.
-
-    With an empty prompt no logits predict the first token, so it serves as the prompt and its own
-    value is missing, as with the reference. Refusing the Task instead would get us jailed alone.
-    """
-    if not len(prompt):
-        prompt, generated = generated[:1], generated[1:]
-    return Request(prompt, generated, top_k) if len(generated) else None
-
-
-def own_values(generated: Ids, scores: Scores | None, top_k: int) -> Values:
-    values = Values.all_missing(generated, top_k)
-    if scores is None:
+        values = Values.all_missing(self.generated, self.top_k)
+        if scores is None:
+            return values
+        count = len(scores.logprob)
+        numbers = scores.logprob, scores.rank, scores.top_ids, scores.top_logprob
+        scored = Values.from_logprobs(self.generated[-count:], *numbers, missing=np.zeros(count, bool))
+        for name, array in values.arrays().items():
+            array[-count:] = getattr(scored, name)
         return values
-    count = len(scores.logprob)
-    scored = Values.from_logprobs(
-        generated[-count:],
-        scores.logprob,
-        scores.rank,
-        scores.top_ids,
-        scores.top_logprob,
-        np.zeros(count, bool),
-    )
-    for name, array in values.arrays().items():
-        array[-count:] = getattr(scored, name)
-    return values
