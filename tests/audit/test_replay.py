@@ -76,3 +76,15 @@ def test_a_verifier_that_had_to_commit_to_a_flawed_task_replays(bench, tiny_veri
     dossier = audit(tmp_path / "receipt", Sources(tmp_path / "task", device="cpu"), replay=True, strict=True)
     assert dossier.ok
     assert flaw in having(dossier, "PASS")["replay"].detail
+
+
+def test_a_receipt_replays_bit_for_bit_whatever_memory_the_weights_had(bench, command, tmp_path):
+    task = bench.case().task_dir
+    assert command("run-task", task, "--weight-memory", "much").code == 2
+    assert (
+        command("run-task", task, "--receipt", tmp_path, "--device", "cpu", "--weight-memory", "1GB").code
+        == 0
+    )
+    replay = "audit", tmp_path, "--task", task, "--replay", "--device", "cpu", "--weight-memory"
+    assert "bit for bit on the same stack" in command(*replay, "64MiB").out
+    assert command(*replay, "much").code == 2

@@ -36,7 +36,7 @@ class Sources:
     chain: tuple[str, ...] = ()  # REST endpoints
     state_dir: Path | None = None  # a node's, to find its own duties by the start of their ids
     ca_file: Path | None = None  # trusted for the endpoints, beside the public authorities
-    weight_memory: int | None = None
+    weight_memory: int | str | None = None
 
 
 def receipt_file(path: Path) -> Path:

@@ -17,6 +17,7 @@ from verifier.cli.common import (
     printable,
     wrapped,
 )
+from verifier.cli.engines import WeightMemory
 from verifier.errors import BadInput
 from verifier.files import as_id_prefix
 
@@ -131,6 +132,7 @@ def audit(
     profile: OptionalProfile = None,
     model_dir: ModelDir = None,
     device: Device = None,
+    weight_memory: WeightMemory = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -149,7 +151,7 @@ def audit(
         if not chain or len(as_id_prefix(target) or "") < 64:
             raise
         settings = None  # they could only have added the node's own assessment
-    sources = Sources(task, profile, model_dir, device, tuple(chain or ()))
+    sources = Sources(task, profile, model_dir, device, tuple(chain or ()), weight_memory=weight_memory)
     if settings:
         sources = replace(sources, state_dir=settings.state_dir)
     if settings and not chain:

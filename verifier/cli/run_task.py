@@ -3,7 +3,7 @@
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +19,7 @@ from verifier.cli.common import (
     printable,
     show_table,
 )
+from verifier.cli.engines import Scales, WeightMemory
 from verifier.errors import BadInput, VerifierError
 from verifier.files import as_task_id
 
@@ -62,7 +63,7 @@ def show_receipt(receipt: "Receipt") -> None:
 
 
 def _verify_folders(
-    folders: list[Path], profile: str | None, model_dir: Path | None, device: str | None
+    folders: list[Path], profile: str | None, **options: Any
 ) -> "Iterator[Verified | VerifierError]":
     from verifier.models.profiles import ModelProfile, load_profile
     from verifier.task.folder import task_profile
@@ -82,7 +83,7 @@ def _verify_folders(
         if isinstance(model, VerifierError):
             yield model
         else:
-            with Verifier(model, model_dir=model_dir, device=device) as verifier:
+            with Verifier(model, **options) as verifier:
                 yield from verifier.verify_many(group)
 
 
@@ -107,6 +108,8 @@ def run_task(
     profile: OptionalProfile = None,
     model_dir: ModelDir = None,
     device: Device = None,
+    weight_memory: WeightMemory = None,
+    fp8_scales: Scales = "stored",
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -118,12 +121,21 @@ def run_task(
     if len(tasks) == 1 and (task_id := as_task_id(tasks[0])):
         from verifier.cli.run import serve_one
 
+        if weight_memory or fp8_scales != "stored":
+            raise BadInput("a duty takes engine.weight_memory and engine.fp8_scales from the node's settings")
         served = serve_one(task_id, config, device, receipt, as_json)
         return emit(served.model_dump(mode="json")) if as_json else show_receipt(served)
 
     folders, several, exit_code = list(map(Path, tasks)), len(tasks) > 1, 0
     with progress("Verifying", len(folders), shown=several and not sys.stdout.isatty()) as advance:
-        outcomes = _verify_folders(folders, profile, model_dir, device)
+        outcomes = _verify_folders(
+            folders,
+            profile,
+            model_dir=model_dir,
+            device=device,
+            weight_memory=weight_memory,
+            fp8_scales=fp8_scales,
+        )
         for outcome, folder in zip(outcomes, folders, strict=True):
             advance(1)
             if isinstance(outcome, VerifierError):
