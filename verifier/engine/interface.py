@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from verifier.engine.sizes import size_text
+from verifier.errors import VerifierError
 
 T = TypeVar("T")
 Ids = NDArray[np.uint32]
@@ -163,6 +164,16 @@ class Scorer(Protocol):
         """Queue a request, from any thread. The future fails with EngineFault or BadInput."""
 
     def close(self) -> None: ...
+
+
+def settle(future: Future[T], outcome: T | VerifierError) -> None:
+    """Futures stay pending until now, so that a long request can be cancelled between its chunks."""
+    if not future.set_running_or_notify_cancel():
+        return
+    if isinstance(outcome, VerifierError):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
 
 
 def score_in_order(

@@ -12,7 +12,7 @@ from verifier.engine.batching.head import Reduced, join, to_scores
 from verifier.engine.batching.job import Chunk, Job
 from verifier.engine.batching.runner import Runner
 from verifier.engine.device import is_out_of_memory
-from verifier.engine.interface import Scores
+from verifier.engine.interface import Scores, settle
 from verifier.engine.model.batch import round_up
 from verifier.errors import EngineFault
 from verifier_kernels.twins import BLOCK
@@ -141,10 +141,4 @@ class Loop:
     def _settle(self, job: Job, outcome: Scores | EngineFault) -> None:
         self.jobs.remove(job)
         job.restart()  # frees its memory, and disowns any chunk still on the device
-        # Futures stay pending until now, so that a long job can be cancelled between its chunks.
-        if not job.future.set_running_or_notify_cancel():
-            return
-        if isinstance(outcome, EngineFault):
-            job.future.set_exception(outcome)
-        else:
-            job.future.set_result(outcome)
+        settle(job.future, outcome)

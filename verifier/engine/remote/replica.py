@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scorer, Scores
 from verifier.errors import EngineFault, VerifierError
 
-T = TypeVar("T")
 Build = Callable[[EngineConfig], Scorer]
 
 CLOSED = "the engine is closed"
@@ -73,15 +72,6 @@ def portable(error: BaseException) -> VerifierError:
 def next_pause(pause: float, lived: float) -> float:
     """It doubles while failures follow each other closely."""
     return FIRST_PAUSE if lived > STEADY_SECONDS else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
-
-
-def settle(future: Future[T], outcome: T | VerifierError) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    if isinstance(outcome, VerifierError):
-        future.set_exception(outcome)
-    else:
-        future.set_result(outcome)
 
 
 class Replica:

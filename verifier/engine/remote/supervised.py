@@ -16,7 +16,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, Self
 
-from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
+from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores, settle
 from verifier.engine.remote import child
 from verifier.engine.remote.replica import (
     CLOSED,
@@ -27,7 +27,6 @@ from verifier.engine.remote.replica import (
     Status,
     local_engine,
     next_pause,
-    settle,
 )
 from verifier.errors import EngineFault, VerifierError
 from verifier.files import cache_dir
