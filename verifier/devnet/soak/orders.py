@@ -25,7 +25,8 @@ from verifier.task.pipeline import Verifier
 
 _CALM = [Sort.HONEST, Sort.OTHER_VALUES]
 _HOSTILE = [Sort.HONEST] * 17 + [Sort.OTHER_VALUES] * 3 + [Sort.HOSTILE_VALUES, *Sort]
-_MAX_UNDRAWN = 12  # Tasks that wait for Verifiers; more are ordered only as the nodes keep up
+_MAX_IN_HAND = 9  # Tasks that wait for a node's hand or commit; a busy machine is given fewer, not buried
+_BACK_OFF_BLOCKS = 6  # for each time that a Task has drawn nobody
 
 
 class Orders:
@@ -51,7 +52,7 @@ class Orders:
         self._workers = [Worker() for _ in range(4)]
         self._peers = [net.add_peer(Script(raises_hand=False)) for _ in range(VERIFIERS_PER_ROUND - 1)]
         self._windows: dict[bytes, list[str]] = {}  # by Task id
-        self._room = asyncio.Semaphore(_MAX_UNDRAWN)
+        self._room = asyncio.Semaphore(_MAX_IN_HAND)
         net.chain.watchers.append(self._fix_the_window)
 
     async def next_sort(self) -> Sort:
@@ -66,8 +67,12 @@ class Orders:
         except TimeoutError:
             states = "; ".join(f"{node.name}: {', '.join(node.obstacles) or 'ready'}" for node in self._nodes)
             raise SoakFailure(f"no node raised a hand for {PATIENCE_SECONDS} s ({states})") from None
+        round_ = self._net.chain.round(task_id, 1)
+        awaited = set(round_.selected) - scripts.keys() if sort.is_sound else set()
+        while awaited - round_.commits.keys() - round_.reports.keys() and not round_.closed_height:
+            await self._net.blocks()
         self._room.release()
-        round_ = await self._net.closed(task_id)
+        await self._net.closed(task_id)
         self._judge(Case(round_, sort, {name: scripts[name] for name in round_.selected if name in scripts}))
 
     async def _order(self, number: int, sort: Sort) -> tuple[bytes, dict[str, Script]]:
@@ -83,6 +88,7 @@ class Orders:
             if (await net.selected(task_id)).selected:
                 return task_id, scripts
             self.reordered += 1
+            await net.blocks(min(attempt, 5) * _BACK_OFF_BLOCKS)
         raise AssertionError
 
     def _cast(self, task_id: bytes, sort: Sort, random: Random) -> dict[str, Script]:

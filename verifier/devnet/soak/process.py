@@ -71,6 +71,7 @@ class NodeProcess:
             stdout=self._log_sink,
             stderr=self._log_sink,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
+            start_new_session=True,  # as a service has; it ends when our side of its stdin closes
         )
 
     @property
