@@ -21,7 +21,7 @@ async def test_a_lagging_endpoint_gives_exactly_the_answers_of_that_height(net, 
     task_id = net.submit(modelless_task(), receipt_delay=1)
     task, hub = path_of(task_id), "/TrueOpen/hub/v1"
     paths = [LATEST, task, f"{hub}/earnings/{peers[0]}", f"{hub}/cortex_node/{peers[0]}"]
-    paths += [f"{task}/{rest}" for rest in ("stage", "infer_receipt", "verifier_window/1", "settlement")]
+    paths += [f"{task}/{rest}" for rest in ("infer_receipt", "verifier_window/1", "settlement")]
     paths += [f"{task}/{rest}/1" for rest in ("verification_round", "data_unavailable_reports")]
     paths += [f"{task}/{rest}/1/{peers[0]}" for rest in ("commit", "result_receipt")]
     paths.append(f"/TrueOpen/task/v1/role/{peers[0]}/DUTY_VERIFIER/active_tasks")

@@ -53,8 +53,10 @@ async def test_a_round_by_transactions_from_selection_to_its_terminal_summary(ne
     assert await chain.commit(task_id, 1, me) is None
     assert (await chain.task(task_id)).verifiers(1).reveal_deadline_height == 0
     net.step()
-    stage = await chain.task_stage(task_id)
-    assert (stage.verification_status, stage.next_deadline_height) == ("REVEALING", net.height + 10)
+    state = await chain.task(task_id)
+    assert state.active.core.verification_status == "REVEALING"
+    assert state.verifiers(1).reveal_deadline_height == net.height + 10
+    assert state.active.round_summary.max_closed_round == 0
     await node.sender.reveal(ballot.reveal())
     assert (await chain.verification_round(task_id, 1)).closed_height is None
     net.step()

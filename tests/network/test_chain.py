@@ -48,7 +48,7 @@ async def test_task_queries_match_the_chain(node):
     chain, task_id, operator = node.chain, task.facts.task_id, node.operator.address
     assert await chain.task_facts(task_id, 1) == task.facts
     assert (await chain.task(task_id)).verifiers(1).operators[2] == operator
-    assert (await chain.task_stage(task_id)).task_phase == "COMMITTING"
+    assert (await chain.task(task_id)).active.core.task_phase == "COMMITTING"
     assert await chain.task_builders(task_id) == tuple(node.addresses)
     assert (await chain.window(task_id, 1)).seat(operator).operator_address == operator
     assert [row.task_id for row in await chain.active_tasks(operator)] == [task_id]

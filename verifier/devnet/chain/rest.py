@@ -31,7 +31,6 @@ _QUERIES: dict[str, View] = {  # the most polled come first
     _ONE + "/verifier_window/{verify_round}": round_views.verifier_window,
     _ONE + "/verification_round/{verify_round}": round_views.verification_round,
     _ONE + "/verifier_value_evidence/{verify_round}/{operator}": round_views.value_evidence,
-    _ONE + "/stage": task_views.stage,
     _ONE + "/infer_receipt": task_views.infer_receipt,
     _ONE + "/builders": task_views.builders,
     _ONE + "/budget": task_views.budget,

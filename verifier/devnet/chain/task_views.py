@@ -29,23 +29,19 @@ def _phase(task: Task, height: int) -> str:
     return "RECEIPT_COMMITTED" if height >= first.clock.opened else "INFER_PENDING"
 
 
-def _stage(task: Task, height: int) -> tuple[str, int | None]:
-    """The verification status, and the next deadline."""
+def _verification_status(task: Task, height: int) -> str:
     round_ = task.effective if task.finality_height else task.latest
     if round_.verdict:
-        waits = [end for end in (task.challenge_close_height, task.evidence_close_height) if end > height]
-        return _CLOSED_STATUS.get(round_.verdict, "VERIFY_FAILED"), min(waits, default=None)
+        return _CLOSED_STATUS.get(round_.verdict, "VERIFY_FAILED")
     if height < round_.clock.opened:
-        return "NONE", round_.clock.opened
+        return "NONE"
     if round_.reveal_height:
-        return "REVEALING", round_.reveal_deadline
+        return "REVEALING"
     if round_.selected:
-        return "COMMITTING" if round_.commits else "VERIFIER_ASSIGNED", round_.commit_deadline
+        return "COMMITTING" if round_.commits else "VERIFIER_ASSIGNED"
     if round_.window is None:
-        return "VERIFIER_WINDOW_PENDING", round_.clock.window_drawn
-    if height < round_.clock.handraise_close:
-        return "VERIFY_COLLECTION_OPEN", round_.clock.handraise_close
-    return "VERIFIER_SELECTION_PENDING", round_.clock.assignment_deadline
+        return "VERIFIER_WINDOW_PENDING"
+    return "VERIFY_COLLECTION_OPEN" if height < round_.clock.handraise_close else "VERIFIER_SELECTION_PENDING"
 
 
 def _updated_height(task: Task) -> int:
@@ -70,7 +66,7 @@ def _statuses(chain: Chain, task: Task) -> Json:
         "task_phase": f"TASK_PHASE_{phase}",
         "assignment_status": "ASSIGNMENT_STATUS_WORKER_RECORDED",
         "receipt_status": f"RECEIPT_STATUS_{'NONE' if phase == 'INFER_PENDING' else 'RECEIPT_ACCEPTED'}",
-        "verification_status": f"VERIFICATION_STATUS_{_stage(task, chain.height)[0]}",
+        "verification_status": f"VERIFICATION_STATUS_{_verification_status(task, chain.height)}",
         **_finality(task),
         **wide(updated_height=_updated_height(task)),
     }
@@ -165,11 +161,6 @@ def task(chain: Chain, task_id: bytes) -> Json:
     }
     active = {"core": core, "assignment": _assignment(row), "round_summary": _round_summary(row), **verifiers}
     return {"task": {"active": active}}
-
-
-def stage(chain: Chain, task_id: bytes) -> Json:
-    row = chain.task(task_id)
-    return {"stage": _statuses(chain, row) | wide(next_deadline_height=_stage(row, chain.height)[1])}
 
 
 def infer_receipt(chain: Chain, task_id: bytes) -> Json:

@@ -147,9 +147,6 @@ class Chain:
     async def task(self, task_id: bytes) -> views.Task | None:
         return await self._query(_task(task_id), views.Task, "task")
 
-    async def task_stage(self, task_id: bytes) -> views.TaskStage | None:
-        return await self._query(_task(task_id, "stage"), views.TaskStage, "stage")
-
     async def infer_receipt(self, task_id: bytes) -> views.InferReceiptState | None:
         return await self._query(_task(task_id, "infer_receipt"), views.InferReceiptState, "receipt")
 

@@ -169,13 +169,6 @@ class Task(Record):
         return None
 
 
-class TaskStage(Record):
-    task_phase: Phase
-    verification_status: VerificationStatus
-    finality_status: Finality = ""
-    next_deadline_height: U64 | None = None
-
-
 class TaskReference(Record):
     task_id: Hash
     task_phase: Phase
