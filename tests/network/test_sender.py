@@ -152,12 +152,18 @@ async def test_endpoint_cannot_drain_the_account(node, sender, monkeypatch):
     assert not await Sender(node.chain, node.identity.key, gas_price=1000).price_problem()
 
 
-async def test_gas_grows_after_running_out(node, sender):
+@pytest.mark.parametrize("has_index", [True, False])
+async def test_gas_grows_after_running_out(node, sender, monkeypatch, has_index):
+    async def refuse(_):
+        raise Unavailable("transaction indexing is disabled")
+
+    if not has_index:
+        monkeypatch.setattr(node.chain, "transaction", refuse)
     commit = (await node.select())[1].commit()
     node.net.transactions.extra_gas, limits = 700_000, []
     while not await node.chain.commit(commit.task_id, 1, node.operator.address):
         limits.append((await sender.commit(commit)).gas)
-        await node.step()
+        await node.step(1 if has_index else LIFETIME_BLOCKS)
     assert limits == [limits[0], 2 * limits[0], 4 * limits[0]]
 
 

@@ -39,6 +39,7 @@ class Sent:
     timeout_height: int
     fee: int
     gas: int
+    sequence: int
     kind: str  # of its message
 
     @property
@@ -192,7 +193,10 @@ class Sender:
         if result := await self._outcome(sent):
             return not result.code and height < sent.timeout_height
         if height >= sent.timeout_height:
-            self._fees.raise_price(sent.fee, sent.gas)
+            if (await self._read_account()).sequence > sent.sequence:
+                self._fees.ran_out(sent.kind, sent.gas)  # it ran and did not help, and no index says why
+            else:
+                self._fees.raise_price(sent.fee, sent.gas)
             return False
         return (await self._chain.broadcast(sent.encoded)).is_accepted
 
@@ -201,7 +205,8 @@ class Sender:
     ) -> tuple[Sent, TransactionResult]:
         gas = await self._gas(message, account)
         fee = await self.fee(gas)
-        sent = Sent(await self._sign(message, account, gas, fee, last), last, fee, gas, _kind(message))
+        encoded = await self._sign(message, account, gas, fee, last)
+        sent = Sent(encoded, last, fee, gas, account.sequence, _kind(message))
         result = await self._chain.broadcast(sent.encoded)
         # A faster endpoint may have passed it on already. Signing it anew would then run it twice.
         return sent, result if result.is_accepted else await self._outcome(sent) or result

@@ -48,7 +48,7 @@ def at(*path: str, default: Any = ...) -> Any:
 Name = Annotated[str, Field(pattern=r"^[A-Z0-9_]{0,100}$")]
 Text = Annotated[str, Field(max_length=4096)]
 Base64 = Annotated[bytes, BeforeValidator(_from_base64)]
-Amount = Annotated[int, Field(ge=0), BeforeValidator(_atomic_units)]
+Amount = Annotated[int, Field(ge=0, lt=2**256), BeforeValidator(_atomic_units)]
 Phase = Annotated[Name, _without("TASK_PHASE_")]
 VerificationStatus = Annotated[Name, _without("VERIFICATION_STATUS_")]
 Finality = Annotated[Name, _without("TASK_FINALITY_STATUS_V1_")]
