@@ -13,6 +13,7 @@ from verifier.cli.app import app
 from verifier.devnet.chain.duties import accept_message
 from verifier.errors import BadInput, Unavailable
 from verifier.network import keystore
+from verifier.network.chain import compatibility
 from verifier.network.chain.client import Chain
 from verifier.network.keystore import RotationProof, save_key
 from verifier.protocol.signatures import SigningKey
@@ -85,7 +86,9 @@ async def settle(node):
     await node.step(node.net.params.challenge_open_window_blocks + 30)
 
 
-async def test_newcomer_registers_waits_and_declares_without_the_service_key(node, operate, tmp_path):
+async def test_newcomer_registers_waits_and_declares_without_the_service_key(
+    node, operate, tmp_path, monkeypatch
+):
     operator, service = operate.keep("operator.json"), operate.keep("service.json")
     model_id, register = model().profile.model_id, "register --proof proof --amount"
     node.net.fund(operator.address, 5 * USDC)
@@ -101,6 +104,9 @@ async def test_newcomer_registers_waits_and_declares_without_the_service_key(nod
     await operate.refuses(f"{register} {9 * USDC}", "holds 5,000,000")
     await operate.refuses(f"{register} {5 * USDC}", "with the fee this takes 5,00")
     await operate.refuses(f"declare {model_id.hex()}", "no bond")
+    with monkeypatch.context() as patch:
+        patch.setattr(compatibility, "HUB_SCHEMA", 0)
+        await operate.refuses(f"{register} {USDC}", "whose wire is newer")
     assert (await operate(f"{register} {USDC} --dry-run"))["transaction"] is None
     assert "register" in (await operate("status"))["advice"][0]
 

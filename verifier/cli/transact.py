@@ -48,9 +48,9 @@ class ChainOptions:
     as_json: Json = False
 
     def settings(self, missing: str) -> "Settings":
-        from verifier.node.settings import load_settings
+        from verifier.node.settings import DEFAULT_CONFIG, load_settings, read_variables
 
-        if not self.config and not Path("verifier.toml").exists():
+        if not (self.config or DEFAULT_CONFIG.exists() or read_variables()):
             raise BadInput(f"give {missing}, or a node's settings with --config")
         return load_settings(self.config)
 
@@ -111,7 +111,10 @@ def _transact(options: SigningOptions, planner: Planner) -> dict[str, object]:
     if options.gas_price is not None and not math.isfinite(options.gas_price):
         raise BadInput("--gas-price must be a number")
     chain, key = options.connect(), unlock(options.key_file, options.password_file)
-    sender = Sender(chain, key, gas_price=options.gas_price, lifetime_blocks=LIFETIME_BLOCKS)
+    price = options.gas_price
+    if price is None and not options.endpoints:
+        price = options.settings("--chain").chain.gas_price
+    sender = Sender(chain, key, gas_price=price, lifetime_blocks=LIFETIME_BLOCKS)
 
     async def prepare() -> tuple["Position", "Plan", int]:
         position = await Position.read(chain, key.address)

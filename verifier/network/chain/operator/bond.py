@@ -2,6 +2,7 @@
 
 from verifier.errors import BadInput
 from verifier.network.chain import transactions
+from verifier.network.chain.compatibility import wire_of
 from verifier.network.chain.operator.plan import Plan, Position, count
 from verifier.network.errors import quote
 from verifier.network.keystore import KeyProof
@@ -33,11 +34,14 @@ async def plan_registration(position: Position, proof: KeyProof, amount: int) ->
         notes.append(f"The operator keeps its {count(position.bond.jail_count, 'jailing')}.")
     if not await position.chain.balance(service, position.hub.business_denom):
         notes.append("The service account is empty. Fund it next, with `verifier operator send service`.")
+    wire = await wire_of(position.chain)
+    traps = [f"This node could not serve the chain, whose wire is {wire.age}: {wire.reason}."]
     return Plan(
         transactions.register_message(operator, proof.service_pubkey, proof.service_key_proof, amount),
         f"Register the service key {service} and bond {position.money(amount)}",
         {"service_address": service, "amount": amount, "effective_height": effective},
         notes,
+        traps if wire.age != "same" else [],
         spends=amount,
     )
 
