@@ -21,12 +21,13 @@ from verifier.node.clock import Clock
 from verifier.protocol.judgment import Verdict
 from verifier.task.receipt import read_receipt
 
-COMMIT_WINDOW, REVEAL_WINDOW = 300, 900
-DECISION, LAST_CALL = 200, 250  # blocks after selection
+COMMIT_WINDOW, REVEAL_WINDOW = 600, 1200
+DECISION, LAST_CALL = 400, 520  # blocks after selection
 COMMITS, REPORTS, SILENT = Script("vote"), Script("report"), Script("silent")
 NARROW, REJECTS = Script("report", names=(0,)), Script("vote", Verdict.REJECT)
-LATE = Script("vote", delay=DECISION + 30)
-RELENTS = Script("report", commits_after=DECISION + 30)
+LATE = Script("vote", delay=DECISION + 50)
+RELENTS = Script("report", commits_after=DECISION + 50)
+INVALID = Sort.OUTSIDE_VOCABULARY, Sort.NOT_THE_DECODE
 ALL = b"\x07"
 REVEALED, EXCUSED, UNEXCUSED, STRANDED, MISSED = Conduct
 
@@ -106,7 +107,9 @@ CASES = {
     "no values ever, and a peer reveals a REJECT": without("values", (COMMITS, REJECTS), MISSED),
     "bad ids, one reports": unscorable((REPORTS, SILENT), EXCUSED),
     "bad ids, both commit after our report": unscorable((LATE, LATE), REVEALED),
-    "bad ids, and a peer reveals a REJECT": unscorable((LATE, Script("vote", Verdict.REJECT, 230)), REVEALED),
+    "bad ids, and a peer reveals a REJECT": unscorable(
+        (LATE, Script("vote", Verdict.REJECT, DECISION + 50)), REVEALED
+    ),
     "no input": without("input", (COMMITS, COMMITS), REVEALED),
     "hostile values": Case((COMMITS, COMMITS), REVEALED, sort=Sort.HOSTILE_VALUES),
 }
@@ -141,7 +144,7 @@ async def play(verifier, folder, patch):
         await all_have("facts", lambda case: True)
         await all_have("salt", lambda case: case.commits and not case.report)
         await all_have(
-            "report", lambda case: case.second_builder_fails or case.sort == Sort.OUTSIDE_VOCABULARY
+            "report", lambda case: case.second_builder_fails or (case.report and case.sort in INVALID)
         )
         early = {task_id: r.record(task_id) for task_id in cases}
 
@@ -151,7 +154,7 @@ async def play(verifier, folder, patch):
         for task_id, case in cases.items():
             if case.arrives:
                 net.withhold(task_id)
-        r.skip_to(start + LAST_CALL - 15)
+        r.skip_to(start + DECISION + 52)
         await all_have("salt", lambda case: case.commits and not case.waits_for_last_call)
         before_last_call = {task_id: r.record(task_id) for task_id in cases}
 
@@ -161,6 +164,8 @@ async def play(verifier, folder, patch):
         await all_have("reveal_height", lambda case: case.conduct == REVEALED and case.compared)
         before_last_resort = {task_id: r.record(task_id) for task_id in cases}
         r.skip_to(start + REVEAL_WINDOW - 40)
+        await all_have("reveal_height", lambda case: case.conduct == REVEALED and not case.report)
+        r.skip_to(start + DECISION + REVEAL_WINDOW)
         await all_have("reveal_height", lambda case: case.conduct == REVEALED)
         r.skip_to(start + COMMIT_WINDOW + REVEAL_WINDOW + 2)
         net.faults.stalled = False
@@ -192,7 +197,7 @@ def test_conduct(played, name):
     fault = {UNEXCUSED: "miss", STRANDED: "no_reveal", MISSED: "no_reveal"}.get(case.conduct)
     assert (record.outcome, record.fault, record.paid) == (outcome, fault, seen.pay)
     assert not seen.contradictions
-    if case.report == ALL and case.sort != Sort.OUTSIDE_VOCABULARY:
+    if case.report == ALL and case.sort not in INVALID:
         assert not run.early.report, "the Builders get most of the window"
     if case.waits_for_last_call:
         assert not run.before_last_call.salt, "a peer may still report"

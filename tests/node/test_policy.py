@@ -68,7 +68,7 @@ def test_a_larger_round_needs_two_thirds():
 
 @pytest.mark.parametrize(
     ("window", "block_seconds", "decision", "last_call"),
-    [(600, 0.5, 540, 584), (20, 1.25, 13, 16), (10, 1.25, 6, 8), (100_000, 5, 99_980, 99_990)],
+    [(600, 0.5, 540, 584), (20, 1.25, 13, 15), (10, 1.25, 6, 7), (100_000, 5, 99_980, 99_990)],
 )
 def test_margins_fit_the_window(window, block_seconds, decision, last_call):
     assert decision_height(0, window, block_seconds) == decision

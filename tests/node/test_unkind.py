@@ -12,6 +12,7 @@ from support.waiting import until
 from verifier.audit.run import Sources, audit
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.faults import BuilderFaults
+from verifier.devnet.soak.tasks import Sort
 from verifier.errors import EngineFault, Unavailable
 from verifier.network.builders.builder import Builder
 from verifier.network.errors import Advice, BuilderError, NotYet
@@ -312,6 +313,24 @@ async def test_a_restart_reveals_with_no_profile_folder_no_model_and_no_builder(
         shutil.copytree(served.manifest, moved.manifest)
         await r.start()
         await until((r.record(task_id).receipt_folder(r.settings.state_dir) / "receipt.json").exists)
+
+
+@pytest.mark.parametrize("sort", [Sort.NOT_THE_DECODE, Sort.OUTSIDE_VOCABULARY, Sort.MALFORMED_VALUES])
+@in_a_loop
+async def test_a_restart_while_we_hold_back_commits_with_no_model_and_no_builder(
+    tiny_verifier, tmp_path, sort
+):
+    async with rig(tiny_verifier, tmp_path, **LONG) as r:
+        task_id = r.assign(sort, peers=("vote", "silent"))
+        record = await until(lambda: (record := r.record(task_id)) and record.stack and record)
+        await r.stop()
+        r.engine.may_load.clear()
+        for builder in r.net.builders:
+            builder.faults.down = True
+        r.net.faults.stalled = True
+        r.skip_to(record.commit_deadline - 8)
+        await r.start()
+        await r.reached(task_id, "scored")
 
 
 @in_a_loop

@@ -19,8 +19,8 @@ class Action(Enum):
 class Data(Enum):
     AWAITED = auto()  # the Builders have not had their chance yet
     LACKING = auto()  # no valid output or tokens
-    UNSCORABLE = auto()  # the committed ids are outside the vocabulary or the context
-    FLAWED = auto()  # scorable, but the output is not the decode, or the Worker's values are lacking
+    INVALID = auto()  # what was committed cannot be scored, or is not the decode; waiting changes nothing
+    WITHOUT_VALUES = auto()  # scorable, but no valid Worker values were served
     SOUND = auto()
 
 
@@ -89,7 +89,7 @@ def decide(now: Situation, peers: Peers) -> Action:
         return Action.COMMIT
     if now.data == Data.SOUND:
         return commit if _lets_sound_data_pass(now, peers) else _hold_back(now)
-    is_due = now.data == Data.UNSCORABLE or now.time >= Time.DECISION
+    is_due = now.data == Data.INVALID or now.time >= Time.DECISION
     return Action.REPORT if is_due and not now.report else Action.WAIT
 
 
@@ -120,7 +120,7 @@ def decision_height(opened_at: int, deadline: int, block_seconds: float) -> int:
 def last_call_height(opened_at: int, deadline: int, block_seconds: float) -> int:
     """When to stop waiting for a peer's report. The reference sends one 20 blocks before the deadline."""
     wanted = max(10, math.ceil(8 / block_seconds))
-    return deadline - min(wanted, math.ceil(margin(deadline - opened_at, block_seconds) / 2))
+    return deadline - min(wanted, math.ceil(margin(deadline - opened_at, block_seconds) * 2 / 3))
 
 
 def rescue_height(first_sent: int, deadline: int) -> int:

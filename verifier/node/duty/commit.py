@@ -14,7 +14,7 @@ from verifier.node.duty.peers import CommitPhase, every_builder
 from verifier.node.duty.scoring import Scoring
 from verifier.node.duty.state import Duty
 from verifier.node.journal.record import Fault, Outcome, Step
-from verifier.node.journal.store import DISK_ERRORS, OWN_VALUES, WORKER_VALUES
+from verifier.node.journal.store import DISK_ERRORS, WORKER_VALUES
 from verifier.node.policy import (
     Action,
     Data,
@@ -28,7 +28,6 @@ from verifier.node.policy import (
 from verifier.node.waiting import Background
 from verifier.protocol.messages import VerifyCommit, builder_bitmap, result_commitment
 from verifier.protocol.values import verifier_value_root
-from verifier.task.receipt import pack_values
 
 _READ_SECONDS = 2
 _TRIAL_SECONDS = 30  # that a Builder which is still sending gets before we name it, however late we came
@@ -41,10 +40,11 @@ class ForeignCommit(Exception):
 class _Deliberation:
     """Watches the data and the peers, and reports on the way, until it is right to commit."""
 
-    def __init__(self, scoring: Scoring, background: Background) -> None:
+    def __init__(self, scoring: Scoring, background: Background, has_stored_worker_values: bool) -> None:
         self._scoring, self._duty, self._evidence = scoring, scoring.duty, scoring.evidence
         self._background = background
         self._phase = CommitPhase(scoring.duty)
+        self._has_stored_worker_values = has_stored_worker_values
         self._has_read = False
         self._began_at = time.monotonic()
         self._served: dict[str, bool] = {}  # by Builder, from the survey
@@ -53,7 +53,8 @@ class _Deliberation:
 
     async def should_commit(self) -> bool:
         duty, now = self._duty, self._situation()
-        if not self._has_read or now.can_commit or now.report or now.time > Time.EARLY:
+        may_act = now.can_commit or now.report or now.data == Data.INVALID or now.time > Time.EARLY
+        if may_act or not self._has_read:
             await self._read_the_chain()
             now = self._situation()
         peers = self._phase.peers
@@ -98,14 +99,15 @@ class _Deliberation:
 
     def _data(self) -> Data:
         scoring, evidence = self._scoring, self._evidence
-        if scoring.unscorable:
-            return Data.UNSCORABLE
-        lacking = [name for name in ("output", "tokens", "values") if getattr(evidence, name) is None]
-        if lacking and self._is_on_trial() and not any(name in evidence.problems for name in lacking):
+        if scoring.unscorable or scoring.not_the_decode:
+            return Data.INVALID
+        is_scorable = scoring.values is not None or (evidence.output and evidence.tokens)
+        if is_scorable and (evidence.values is not None or self._has_stored_worker_values):
+            return Data.SOUND
+        has_failed = evidence.problems.keys() - {"input"} or self._duty.record.values_refusal
+        if not has_failed and self._is_on_trial():
             return Data.AWAITED
-        if not (evidence.output and evidence.tokens):
-            return Data.LACKING
-        return Data.FLAWED if lacking or scoring.not_the_decode else Data.SOUND
+        return Data.WITHOUT_VALUES if is_scorable else Data.LACKING
 
     def _is_on_trial(self) -> bool:
         """In seconds, since the height leaps after an outage."""
@@ -142,7 +144,7 @@ class _Deliberation:
         lacking = "; ".join(
             f"{name}: {why}" for name, why in self._evidence.problems.items() if name != "input"
         )
-        cause = str(scoring.unscorable or scoring.not_the_decode or lacking or "no Builder answered in time")
+        cause = scoring.unscorable or scoring.not_the_decode or lacking or "no Builder answered in time"
         return await duty.reach(Step.REPORTED, cause, report=every_builder(duty))
 
     async def _send_report(self) -> None:
@@ -164,26 +166,28 @@ async def commit_or_report(duty: Duty, scoring: Scoring) -> None:
     if duty.record.signed_commit:
         return
     async with Background() as background:
-        background.start(duty.retry(lambda: scoring.run(duty.deadline), "scoring", "engine"))
-        deliberation = _Deliberation(scoring, background)
+        if is_kept := await scoring.restore():
+            scoring.evidence.gather()
+        else:
+            background.start(duty.retry(lambda: scoring.run(duty.deadline), "scoring", "engine"))
+        deliberation = _Deliberation(scoring, background, is_kept and bool(await duty.blob(WORKER_VALUES)))
         while True:
             changed = duty.changed.next
             if await deliberation.should_commit():
                 await _store_commit(scoring)
                 return
+            if scoring.values is not None and not is_kept:  # the wait may outlast this process
+                blobs, findings = await scoring.packed()
+                await duty.save(blobs, **findings)
+                is_kept = True
             await duty.services.clock.tick(changed)
 
 
 async def _store_commit(scoring: Scoring) -> None:
-    duty, ours, worker = scoring.duty, scoring.values, scoring.evidence.values
-    scope = duty.facts.verifier_scope(duty.operator)
-    assert ours is not None
-
-    def fix_values() -> tuple[bytes, dict[str, bytes | None]]:
-        theirs = None if worker is None or scoring.unscorable else pack_values(worker)
-        return verifier_value_root(scope, ours), {OWN_VALUES: pack_values(ours), WORKER_VALUES: theirs}
-
-    root, blobs = await asyncio.to_thread(fix_values)
+    duty, scope = scoring.duty, scoring.duty.facts.verifier_scope(scoring.duty.operator)
+    assert scoring.values is not None
+    root = await asyncio.to_thread(verifier_value_root, scope, scoring.values)
+    blobs, findings = await scoring.packed()
     salt, identity = secrets.token_bytes(32), duty.services.identity
     commit = VerifyCommit(
         chain_id=identity.chain_id,
@@ -200,11 +204,10 @@ async def _store_commit(scoring: Scoring) -> None:
         blobs,
         salt=salt,
         value_root=root,
-        stack=scoring.stack,
         signed_commit=commit.signed_with(identity.key),
         commit_public_key=identity.key.public_key,
-        values_refusal=scoring.evidence.values_refusal if worker is None else None,
         uncompared=f"the Task cannot be scored ({scoring.unscorable})" if scoring.unscorable else None,
+        **findings,
     )
 
 

@@ -86,11 +86,8 @@ class Delivery(Generic[Message]):
 
     async def _rescue(self) -> None:
         duty, clock = self.duty, self.duty.services.clock
-        # Blocks are counted as well, since the height that set the time may have been too high.
-        for _ in range(max(0, self._rescue_at - clock.height)):
-            if clock.height >= self._rescue_at:
-                break
-            await clock.tick()
+        if (blocks := self._rescue_at - clock.height) > 0:
+            await duty.pause(blocks, unless=lambda: clock.height >= self._rescue_at)
         await self._until_of_use()
         duty.log("sending it ourselves", logging.WARNING, message=self.name)
         duty.services.metrics.rescues.labels(self.name).inc()

@@ -28,10 +28,15 @@ class Ending:
 
 
 async def await_ending(duty: Duty) -> Ending:
+    """A round can hardly close before our reveal or a deadline, so until then we look seldom."""
+
+    def is_near() -> object:
+        return duty.record.outcome or duty.record.reveal_height or duty.services.clock.height >= duty.deadline
+
     while not duty.record.outcome:
         if ending := await _read_ending(duty):
             return ending
-        await duty.services.clock.tick()
+        await duty.pause(_LONGEST_PAUSE_BLOCKS, unless=is_near)
     return Ending()
 
 
@@ -122,22 +127,18 @@ async def record_outcome(duty: Duty, ending: Ending) -> None:
 
 async def await_settlement(duty: Duty) -> None:
     """The pauses grow with the wait, which is some 2,000 blocks on the testnet."""
-    clock, began_at = duty.services.clock, duty.services.clock.height
+    clock, began_at, review_at = duty.services.clock, duty.services.clock.height, 0
     while duty.record.prune_at is None:
-        task = await duty.task()
-        if task.active:
+        task, waited = await duty.task(), clock.height - began_at
+        if task.active and (task.settled_height or not review_at or waited >= review_at):
             await _review(duty)
+            review_at = 1 + waited + waited // (4 if duty.record.fault else 1)
         if task.settled_height is not None:
             return await _record_settlement(duty, task)
         if duty.is_forgotten:
             return await duty.save(prune_at=clock.height)
         # The cap counts a fault until we see it settle, and the chain's jail count shows it from then on.
-        pause = 1 if duty.record.fault else min(_LONGEST_PAUSE_BLOCKS, (clock.height - began_at) // 8)
-        due = clock.height + pause
-        for _ in range(max(1, pause)):
-            await clock.tick()
-            if clock.height >= due:
-                break
+        await duty.pause(1 if duty.record.fault else min(_LONGEST_PAUSE_BLOCKS, waited // 8))
     return None
 
 

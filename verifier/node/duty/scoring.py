@@ -3,14 +3,17 @@
 import asyncio
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 from verifier.engine.interface import Scores
 from verifier.errors import InvalidEvidence
 from verifier.node.duty.evidence import Evidence
 from verifier.node.duty.state import Duty
+from verifier.node.journal.store import OWN_VALUES, WORKER_VALUES
 from verifier.protocol.values import Values
 from verifier.task.assessment.claim import Claim
 from verifier.task.pipeline import Verifier
+from verifier.task.receipt import pack_values, unpack_values
 from verifier.task.scoring import Prefill
 
 LAST = 2**62  # the deadline of work that no duty waits for
@@ -21,12 +24,40 @@ _ASSESSMENT_TRIES = 3
 class Scoring:
     duty: Duty
     evidence: Evidence
-    unscorable: InvalidEvidence | None = None
-    not_the_decode: InvalidEvidence | None = None
+    unscorable: str | None = None
+    not_the_decode: str | None = None
     scores: Scores | None = None
     values: Values | None = None  # ours; all missing for a Task that cannot be scored
     stack: dict[str, str] | None = None
     is_assessable: bool = False  # whether the scores hold all that the assessment needs
+
+    async def restore(self) -> bool:
+        """Take up what was stored before a restart. The commit then needs no model."""
+        record = self.duty.record
+        if not (stored := await self.duty.blob(OWN_VALUES)):
+            return False
+        self.unscorable, self.not_the_decode, self.stack = (
+            record.unscorable,
+            record.not_the_decode,
+            record.stack,
+        )
+        self.values = await asyncio.to_thread(unpack_values, stored, "the journal")
+        return True
+
+    async def packed(self) -> tuple[dict[str, bytes | None], dict[str, Any]]:
+        """Both sides' values and what we found, as the journal holds them."""
+        duty, ours, worker = self.duty, self.values, self.evidence.values
+        assert ours is not None
+        blobs: dict[str, bytes | None] = {OWN_VALUES: await asyncio.to_thread(pack_values, ours)}
+        if worker is not None and not self.unscorable:
+            blobs[WORKER_VALUES] = await asyncio.to_thread(pack_values, worker)
+        refusal = self.evidence.values_refusal or duty.record.values_refusal
+        return blobs, {
+            "stack": self.stack,
+            "unscorable": self.unscorable,
+            "not_the_decode": self.not_the_decode,
+            "values_refusal": refusal if worker is None else None,
+        }
 
     async def run(self, deadline: int) -> None:
         """Waits for the data and the model. A fault of the engine is retried for as long as this runs."""
@@ -57,13 +88,13 @@ class Scoring:
         try:
             prefill = verifier.prefill(tokens.prompt, tokens.generated)
         except InvalidEvidence as failure:
-            self.unscorable = failure
+            self.unscorable = str(failure)
             self.values = Values.all_missing(tokens.generated, self.duty.profile.required_top_k)
             return None
         try:
             verifier.check_output(output, tokens)
         except InvalidEvidence as failure:
-            self.not_the_decode = failure
+            self.not_the_decode = str(failure)
         return prefill
 
     async def _score(self, verifier: Verifier, prefill: Prefill, deadline: int, with_extras: bool) -> None:

@@ -8,6 +8,7 @@ from verifier.node.duty.state import Duty
 from verifier.node.journal.record import Outcome, Step
 from verifier.node.journal.reserve import bytes_for_duty
 
+_EARLY_LOOK_BLOCKS = 20  # between looks, before the draw is due
 _LATE_DRAW_BLOCKS = 5  # the chain puts a draw off when a block has no room for it
 
 
@@ -36,7 +37,7 @@ async def await_draw(duty: Duty) -> None:
         if task.terminal or duty.is_forgotten:
             return await _finish(duty, Outcome.UNKNOWN, "the chain no longer says who was selected")
         await _note_silence(duty, task, is_drawn)
-        await clock.tick()
+        await duty.pause(min(_EARLY_LOOK_BLOCKS, (duty.record.draw_height or 0) - clock.height))
 
 
 def _raise_hand(duty: Duty) -> None:

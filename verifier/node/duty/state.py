@@ -83,6 +83,15 @@ class Duty:
             async with asyncio.timeout(seconds):
                 await self.changed.until(holds)
 
+    async def pause(self, blocks: int, unless: Callable[[], object] = lambda: False) -> None:
+        """At least one tick. Ticks are counted too, so that it ends in an outage or if the height falls."""
+        clock = self.services.clock
+        due = clock.height + blocks
+        for _ in range(max(1, blocks)):
+            await clock.tick()
+            if clock.height >= due or unless():
+                return
+
     async def retry(self, action: Callable[[], Awaitable[T]], what: str, part: str = "duty") -> T:
         """Through any fault of ours, for as long as the caller waits."""
         return await persist(

@@ -60,7 +60,7 @@ _AS_JSON = {"json": True}
 
 @dataclass(frozen=True, repr=False)
 class DutyRecord:
-    """Each group of fields is filled by one step. A `_height` is the block in which the chain showed it."""
+    """The fields are in the order in which they are filled. A `_height` is a block of the chain."""
 
     task_id: str  # hex
     verify_round: int
@@ -84,6 +84,9 @@ class DutyRecord:
     commit_deadline: int | None = None
     verify_deadline: int | None = None  # the round has closed by then, whatever happens
 
+    unscorable: str | None = None  # why the model cannot take the committed ids
+    not_the_decode: str | None = None
+    values_refusal: str | None = None  # what Builders gave in place of the Worker's values
     report: bytes | None = None  # a bit for each Builder that it names
     report_height: int | None = None
 
@@ -93,7 +96,6 @@ class DutyRecord:
     signed_commit: VerifyCommit | None = field(default=None, metadata=_AS_JSON)
     commit_public_key: bytes | None = None
     commit_height: int | None = None
-    values_refusal: str | None = None  # what Builders gave in place of the Worker's values
     uncompared: str | None = None  # why the reveal says that every position is missing
 
     reveal_deadline: int | None = None
