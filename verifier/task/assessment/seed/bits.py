@@ -10,7 +10,7 @@ LOW = 0xFFFFFFFF
 
 
 def philox(key: Any, counter: Any, stream: Any = 0) -> tuple[Array, Array]:
-    """The first two words of Philox4x32-10 (Salmon et al., 2011), for a counter of (counter, 0, stream, 0)."""
+    """The first two words of Philox4x32-10, for a counter of (counter, 0, stream, 0)."""
     key, a, c = (np.asarray(word, np.uint64) for word in (key, counter, stream))
     b = d = np.zeros((), np.uint64)
     key_low, key_high = key & LOW, key >> 32

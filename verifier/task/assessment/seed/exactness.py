@@ -1,7 +1,7 @@
 """How often tokens replay exactly, which shows cheaper weights even under forged logprobs.
 
-An honest engine flips a close race now and then, and a quantised model flips wider ones. The lead of each race
-is fixed before its token is, so a bet on the flip is fair whatever came before, and the bets multiply.
+An honest engine flips a close race now and then, and a quantised model flips wider ones. A race's lead is
+fixed before its token is, so a bet on the flip is fair whatever came before, and the bets multiply.
 """
 
 import numpy as np
@@ -30,7 +30,7 @@ def _flip_chance(lead: Array, scale: Array | float) -> Array:
 
 
 def flip_evidence(lead: Array, is_flipped: Array, scale: float) -> float:
-    """A log e-value against noise of this scale or less: each is a likelihood ratio that rises with a flip."""
+    """A log e-value against noise of this scale or less, from likelihood ratios that rise with a flip."""
     honest, cheaper = _flip_chance(lead, scale), _flip_chance(lead, scale * CHEAPER[:, None])
     bets = np.log(np.where(is_flipped, cheaper / honest, (1 - cheaper) / (1 - honest))).sum(axis=1)
     return float(np.logaddexp.reduce(bets) - np.log(len(CHEAPER)))

@@ -28,7 +28,7 @@ def torch_cpu(contest: Contest) -> Array:
 
 
 def torch_cuda(contest: Contest) -> Array:
-    """`exponential_` on a CUDA generator: a Philox stream for each thread, and a step of it for each token."""
+    """`exponential_` on a CUDA generator: a Philox stream for each id, and a step of it for each position."""
     word, _ = philox(contest.seed, np.arange(len(contest))[:, None], contest.ids)
     return np.where(contest.ids < FEWEST_CUDA_THREADS, (word + 0.5) / 2**32, np.nan)
 
@@ -89,7 +89,7 @@ def race(contest: Contest, luck: Array) -> Replay:
 
 
 def race_by_rank(contest: Contest, luck: Array) -> Replay:
-    """`luck` is [n, K], and belongs to a rank. Noise may give a token any rank whose logit is near its own."""
+    """`luck` is [n, K], by rank. Noise may give a token any rank whose logit is near its own."""
     listed, kept, sure = contest.gaps[:, 1:], contest.kept_as_ordered[:, 1:], contest.surely_kept[:, 1:]
     apart = np.abs(listed - contest.gaps[:, :1])
     scores = -listed - contest.sampling.temperature * np.log(-np.log(luck.clip(1e-12, 1 - 1e-12)))

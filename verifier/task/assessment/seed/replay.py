@@ -45,7 +45,7 @@ class Replay:
         return float(np.logaddexp.reduce(bets)) - math.log(len(STRAYS)) - self.cost
 
     def losers_following(self) -> float:
-        """The same for tokens that lost to two rivals. A forger's still had lucky noise; a draft's had none."""
+        """The same for tokens that lost to two rivals. A forger's were still lucky; a draft's were not."""
         if self.third_place_luck is None:
             return 0.0
         luck = self.third_place_luck[~np.isnan(self.third_place_luck)].clip(min=1e-6)

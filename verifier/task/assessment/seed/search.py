@@ -12,7 +12,8 @@ from verifier.task.assessment.seed.replay import Replay
 from verifier.task.assessment.seed.samplers import SAMPLERS, Sampler, Strays
 
 FOLLOWS = math.log(len(SAMPLERS) / 0.01)  # unrelated tokens reach this under some sampler once in 100 tries
-FIRST_LOOK = 6.0  # nats of surprise in the opening that every sampler is tried on; each later look has 3x
+LOOKS = np.array([8.0, 20.0, 60.0])  # nats of surprise in the openings on which a sampler may be given up
+HOPELESS = -3.0  # three misses with nothing to offset them, which even a forger seldom begins with
 TOKENS_FOR_A_STRAY = 1000  # the noise bound is a quantile, so a long honest answer passes it now and then
 
 
@@ -47,7 +48,7 @@ class Trial:
 
     @property
     def is_hopeless(self) -> bool:
-        return self.following < -2 and len(self.ruled_out) > 0
+        return self.following < HOPELESS and len(self.ruled_out) > 0
 
     def following_past_strays(self) -> float:
         """Evidence that the ruled-out tokens are not a sampler's honest way of leaving its noise."""
@@ -62,7 +63,7 @@ class Trial:
 def search(contest: Contest, trusted: Array) -> list[Trial]:
     """The samplers that were worth trying on the whole answer, the best first."""
     surprise = (-np.log(contest.mass[:, 0].clip(min=0.05))).cumsum()
-    counts = np.searchsorted(surprise, FIRST_LOOK * 3.0 ** np.arange(3)) + 1
+    counts = np.searchsorted(surprise, LOOKS) + 1
     openings = [contest.opening(count) for count in counts if 2 * count <= len(contest)]
     trials = []
     for sampler in SAMPLERS:

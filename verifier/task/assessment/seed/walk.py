@@ -48,7 +48,7 @@ def walk(contest: Contest, *, with_defaults: bool, skips: bool) -> Replay:
 
 @lru_cache(maxsize=8)  # builds that skip and builds that do not share them
 def _spans(contest: Contest, cut: Truncation) -> tuple[Array, Array, Array, Array]:
-    """The emitted token's span by our logits, within noise, and under any truncation; and the chance of a draw."""
+    """The token's span by our logits, within noise, and under any truncation; and the chance of a draw."""
     # llama.cpp truncates before temperature, and only top-k and top-p sort the tokens.
     sure, likely, possible = (contest.kept(cut, 1.0, side * contest.noise / 2) for side in (1, 0, -1))
     is_sorted = bool(cut.top_k) or cut.top_p < 1
@@ -77,7 +77,7 @@ def _span(contest: Contest, is_sorted: bool, sure: Array, possible: Array, doubt
         is_after, listed_before = ~is_before, (mass * is_before).sum(axis=1)
     unlisted = (1 - own - mass.sum(axis=1)).clip(min=0)
     unlisted_before = (all_before - listed_before).clip(0, unlisted)
-    # Unlisted tokens share the fate of the last listed one. Near the end of a sorted list, they may be either side.
+    # Unlisted tokens are kept if the last listed one is. Near a sorted list's end, they may lie either side.
     tails = unlisted_before, unlisted - unlisted_before
     is_among_them = is_sorted & (doubt > 0) & (behind[:, -1] <= doubt)
 
@@ -94,7 +94,7 @@ def _span(contest: Contest, is_sorted: bool, sure: Array, possible: Array, doubt
 
 
 def _likeliest_path(numbers: Array, low: Array, high: Array, draws: Array) -> tuple[Array, float]:
-    """Which number each position drew, or -1, and the nats that the choice costs. `draws` is the chance of one."""
+    """Which number each position drew, or -1, and the nats that this choice costs."""
     paths: dict[int, _Path] = {0: (0.0, 0.0, None)}  # by the numbers used so far
     stream, stray = numbers.tolist(), float(STRAYS[-1])
     for start, stop, chance in zip(low.tolist(), high.tolist(), draws.tolist(), strict=True):
