@@ -33,6 +33,11 @@ def _show(calibration: "Calibration", classes: dict[str, Any]) -> None:
         *((name, limit.review, limit.reject or "-") for name, limit in limits.items()),
         ("logit gap", bounds.logit_gap, "-"),
     )
+    typer.echo(
+        "Every honest seeded transcript replayed, so a seeded answer that does not will ask for review."
+        if bounds.seeds_replay
+        else "Too few honest seeds replayed, so an answer that fits no known sampler is left unchecked."
+    )
     typer.echo("\nOn held-out prompts, for outputs of 16 tokens or more, with 95% intervals:")
     columns = "PASS", "REJECT", "approved", "rejected"
     show_table(

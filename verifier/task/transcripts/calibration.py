@@ -184,7 +184,7 @@ def calibrate(
 
     def fit(honest: list[Sample]) -> tuple[ModelProfile, Bounds]:
         model = earlier if keep_thresholds else earlier.with_thresholds(fit_thresholds(honest, earlier, rate))
-        return model, fit_bounds(honest, earlier, rate)
+        return model, fit_bounds(honest, earlier, rate, verifier.assessor)
 
     held_out = list(_cross_validate(samples, fit, verifier.assessor))
     return Calibration(earlier, verifier.assessor.bounds, *fit(honest), held_out, verifier.scorer.info.stack)

@@ -6,7 +6,7 @@ from the upper half of the honest values, and never falls below their own quanti
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import numpy as np
@@ -19,8 +19,11 @@ from verifier.protocol.layouts import Array
 from verifier.protocol.profile import Thresholds
 from verifier.protocol.summary import MetricSummary
 from verifier.protocol.values import SCALE
+from verifier.task.assessment.assessor import Assessor
 from verifier.task.assessment.bounds import REJECTING_TESTS, Bounds, Fit, Limit
 from verifier.task.assessment.logprobs import OPENING, ours_at, statistic
+from verifier.task.assessment.record import Status
+from verifier.task.assessment.sampling import is_greedy
 from verifier.task.transcripts.scoring import Scored
 
 MIN_PROMPTS = 6
@@ -36,6 +39,7 @@ FLOORS = {"rank_delta_nonzero_rate": 0.34, "topk_jaccard_mean": 0.15}
 # What they take in place of PASS_MARGIN. Most rank rates are zero, which no bell curve describes.
 TAIL_MARGINS = {"rank_delta_nonzero_rate": 0.0, "topk_jaccard_mean": 1.0}
 CLOSE = 1.0  # nats between two tokens that noise might reorder
+FLIP_MARGIN = 1.25  # over the mean error of those gaps, since a record's bets run for a Worker's whole life
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +51,7 @@ class Sample:
     summary: MetricSummary | None
     statistics: dict[str, float]  # empty unless every position has a full row
     gap_errors: Array  # how far the Worker and we disagree on the lead of its best token, where that is close
+    _replays: dict[float, bool | None] = field(default_factory=dict)  # by `logit_gap`, which few folds change
 
     @classmethod
     def of(cls, scored: Scored, model: ModelProfile) -> "Sample":
@@ -55,7 +60,7 @@ class Sample:
         if not (claimed and scores and errors and claimed.top_k == model.profile.required_top_k):
             return cls(scored, prompt, None, {}, np.zeros(0))
         summary = scored.summary(model.profile.metrics)
-        if len(errors.positions) < len(claimed):
+        if summary is None or len(errors.positions) < len(claimed):
             return cls(scored, prompt, summary, {}, np.zeros(0))
         ours, theirs = (
             -np.diff(ours_at(claimed, scores)[:, :2]),
@@ -63,6 +68,19 @@ class Sample:
         )
         figures = {name: statistic(name, series) for name, series in errors.series().items()}
         return cls(scored, prompt, summary, figures, np.abs(ours - theirs)[theirs < CLOSE])
+
+    def replays(self, assessor: Assessor, bounds: Bounds) -> bool | None:
+        """Whether a known sampler fits. None where there is no seed to replay."""
+        claim = self.scored.examined.claim
+        if claim.seed is None or not claim.sampling or is_greedy(claim.sampling):
+            return None
+        if bounds.logit_gap not in self._replays:
+            expecting = bounds.replace(seeds_replay=True)
+            seed = assessor.conclude(self.scored.examined, self.scored.scores, expecting).finding("seed")
+            self._replays[bounds.logit_gap] = (
+                None if seed.status == Status.UNCHECKED else seed.statistic is not None
+            )
+        return self._replays[bounds.logit_gap]
 
     @property
     def tokens(self) -> int:
@@ -104,7 +122,22 @@ def require_enough(honest: Sequence[Sample], top_k: int) -> None:
         )
 
 
-def fit_bounds(honest: Sequence[Sample], model: ModelProfile, rate: float) -> Bounds:
+def _flip_scale(samples: Sequence[Sample]) -> float | None:
+    """From the noisier half of the transcripts, so that an engine like ours does not hide one unlike it."""
+    errors = sorted((sample.gap_errors for sample in samples if len(sample.gap_errors)), key=np.mean)
+    if not errors:
+        return None
+    # A logistic variable's mean distance from zero is 2 ln 2 times its scale.
+    return round(max(FLIP_MARGIN * np.concatenate(errors[len(errors) // 2 :]).mean() / math.log(4), FLOOR), 4)
+
+
+def _do_seeds_replay(honest: Sequence[Sample], assessor: Assessor, bounds: Bounds) -> bool:
+    tried = [sample for sample in honest if sample.replays(assessor, bounds) is not None]
+    is_enough = _prompt_count([sample for sample in tried if sample.tokens >= OPENING]) >= MIN_PROMPTS
+    return is_enough and all(sample.replays(assessor, bounds) for sample in tried)
+
+
+def fit_bounds(honest: Sequence[Sample], model: ModelProfile, rate: float, assessor: Assessor) -> Bounds:
     samples = [sample for sample in honest if sample.is_fittable]
     prompts, limits = _prompt_count(samples), {}
     for name, margin in REVIEW_MARGINS.items():
@@ -124,7 +157,9 @@ def fit_bounds(honest: Sequence[Sample], model: ModelProfile, rate: float) -> Bo
         transcripts=len(samples),
         prompts=prompts,
     )
-    return Bounds.model_validate({"fit": fit, "logit_gap": round(gap, 4), **limits})
+    noise = {"logit_gap": round(gap, 4), "flip_scale": _flip_scale(samples)}
+    bounds = Bounds.model_validate({"fit": fit, **noise, **limits})
+    return bounds.replace(seeds_replay=_do_seeds_replay(honest, assessor, bounds))
 
 
 def fit_thresholds(honest: Sequence[Sample], model: ModelProfile, rate: float) -> Thresholds:
@@ -141,6 +176,6 @@ def fit_thresholds(honest: Sequence[Sample], model: ModelProfile, rate: float) -
         ceiling = SCALE if metric.is_rate else MAX_U32
         passing, rejecting = (math.ceil(1000 * x) * 1000 for x in (bound, PROTOCOL_REJECT_MARGIN * bound))
         pair = min(passing, ceiling - 1), min(rejecting, ceiling)
-        for field, value in zip((metric.pass_field, metric.reject_field), pair, strict=True):
-            changes[field] = SCALE - value if metric.higher_is_better else value
+        for name, value in zip((metric.pass_field, metric.reject_field), pair, strict=True):
+            changes[name] = SCALE - value if metric.higher_is_better else value
     return thresholds.replace(**changes)
