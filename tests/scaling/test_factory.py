@@ -12,7 +12,10 @@ from verifier.errors import BadInput, InvalidEvidence
 @pytest.mark.parametrize(
     ("choice", "message"),
     [
-        (("vllm", None, None), "no engine 'vllm'"),
+        (("tgi", None, None), "no engine 'tgi'"),
+        (("vllm", None, None), "--engine-url"),
+        (("vllm", None, None, "localhost:8000"), "must begin with http"),
+        (("ray", None, None, "http://127.0.0.1:8000"), "is for --engine vllm"),
         ((None, None, 2), "for the ray engine"),
         (("supervised", "127.0.0.1:6379", None), "for the ray engine"),
         (("ray", "ray://127.0.0.1:10001", None), "HOST:PORT"),

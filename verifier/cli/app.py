@@ -16,7 +16,6 @@ from verifier.cli import (
     demo,
     devnet,
     doctor,
-    engines,
     inspect,
     journal,
     keys,
@@ -53,7 +52,6 @@ app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
 app.command("bench-node")(bench_node.bench_node)
 app.command("bench-streaming")(bench_streaming.bench_streaming)
-app.command("bench-replicas")(engines.bench_replicas)
 app.add_typer(devnet.app, name="devnet")
 app.add_typer(journal.app, name="journal")
 app.add_typer(keys.app, name="keys")

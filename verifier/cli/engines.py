@@ -1,12 +1,11 @@
-"""The options that choose an engine, and `verifier bench-replicas`."""
+"""The options that choose an engine."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from verifier.cli.common import Json, emit, note, show_table
+from verifier.errors import BadInput
 
 if TYPE_CHECKING:
     from verifier.engine.interface import EngineConfig, Scorer
@@ -17,8 +16,13 @@ Engine = Annotated[
     typer.Option(
         "--engine",
         metavar="NAME",
-        help="local (in this process), supervised (in a child that is restarted) or ray (on every GPU).",
+        help="local (in this process), supervised (in a child that is restarted), ray (on every GPU) "
+        "or vllm (a server that you trust).",
     ),
+]
+EngineUrl = Annotated[
+    str | None,
+    typer.Option("--engine-url", metavar="URL", help="The vLLM server. Its key comes from VLLM_API_KEY."),
 ]
 RayAddress = Annotated[
     str | None,
@@ -46,47 +50,21 @@ Scales = Annotated[
 
 
 def chosen_engine(
-    model: "ModelProfile", engine: str | None, ray_address: str | None, replicas: int | None
+    model: "ModelProfile",
+    engine: str | None,
+    ray_address: str | None = None,
+    replicas: int | None = None,
+    url: str | None = None,
 ) -> "Callable[[EngineConfig], Scorer]":
-    """The three options as `Verifier`'s `engine` argument. With none of them, the engine is local."""
+    """The options as `Verifier`'s `engine` argument. With none of them, the engine is local."""
     from functools import partial
 
-    from verifier.engine.factory import engine_factory
+    from verifier.engine.factory import engine_factory, vllm_factory
     from verifier.models.folder import verified_folder
 
-    return engine_factory(
-        engine or "local", partial(verified_folder, model), address=ray_address, replicas=replicas
-    )
-
-
-def bench_replicas(
-    replicas: Annotated[
-        list[int] | None,
-        typer.Option(
-            min=1, help="Repeat it for several. By default 8, doubling until they are under 90% busy."
-        ),
-    ] = None,
-    seconds: Annotated[float, typer.Option(min=1, max=3600, help="How long each count is measured.")] = 10,
-    as_json: Json = False,
-) -> None:
-    """Measure how many Ray replicas one process can keep busy. Scoring is stubbed to a fixed delay."""
-    from verifier.bench.replicas import run_replica_benchmark
-
-    report = run_replica_benchmark(replicas, seconds, announce=note)
-    if as_json:
-        return emit(asdict(report))
-    typer.echo(f"{report.scoring}\n{report.tasks} on {report.cores} cores\n")
-    return show_table(
-        ("replicas", "busy", "tokens/s", "Tasks/s", "node's CPU", "node could feed"),
-        *(
-            (
-                row.replicas,
-                f"{row.busy_share:.1%}",
-                f"{row.tokens_per_second:,.0f}",
-                f"{row.tasks_per_second:,.1f}",
-                f"{row.node_cpu_share:.0%}",
-                f"{row.feedable_replicas:.1f}",
-            )
-            for row in report.rows
-        ),
-    )
+    name = (engine or ("vllm" if url else "local")).lower()
+    if name == "vllm" and ray_address is None and replicas is None:
+        return vllm_factory(url, model.name)
+    if url or name == "vllm":
+        raise BadInput("--engine-url is for --engine vllm, and --ray-address and --replicas for --engine ray")
+    return engine_factory(name, partial(verified_folder, model), address=ray_address, replicas=replicas)

@@ -19,7 +19,7 @@ from verifier.cli.common import (
     printable,
     show_table,
 )
-from verifier.cli.engines import Scales, WeightMemory
+from verifier.cli.engines import Engine, EngineUrl, Scales, WeightMemory, chosen_engine
 from verifier.errors import BadInput, VerifierError
 from verifier.files import as_task_id
 
@@ -63,7 +63,7 @@ def show_receipt(receipt: "Receipt") -> None:
 
 
 def _verify_folders(
-    folders: list[Path], profile: str | None, **options: Any
+    folders: list[Path], profile: str | None, engine: str | None, url: str | None, **options: Any
 ) -> "Iterator[Verified | VerifierError]":
     from verifier.models.profiles import ModelProfile, load_profile
     from verifier.task.folder import task_profile
@@ -83,7 +83,7 @@ def _verify_folders(
         if isinstance(model, VerifierError):
             yield model
         else:
-            with Verifier(model, **options) as verifier:
+            with Verifier(model, engine=chosen_engine(model, engine, url=url), **options) as verifier:
                 yield from verifier.verify_many(group)
 
 
@@ -108,6 +108,8 @@ def run_task(
     profile: OptionalProfile = None,
     model_dir: ModelDir = None,
     device: Device = None,
+    engine: Engine = None,
+    engine_url: EngineUrl = None,
     weight_memory: WeightMemory = None,
     fp8_scales: Scales = "stored",
     config: ConfigFile = None,
@@ -121,8 +123,8 @@ def run_task(
     if len(tasks) == 1 and (task_id := as_task_id(tasks[0])):
         from verifier.cli.run import serve_one
 
-        if weight_memory or fp8_scales != "stored":
-            raise BadInput("a duty takes engine.weight_memory and engine.fp8_scales from the node's settings")
+        if engine or engine_url or weight_memory or fp8_scales != "stored":
+            raise BadInput("a duty takes its engine, weight memory and FP8 scales from the node's settings")
         served = serve_one(task_id, config, device, receipt, as_json)
         return emit(served.model_dump(mode="json")) if as_json else show_receipt(served)
 
@@ -131,6 +133,8 @@ def run_task(
         outcomes = _verify_folders(
             folders,
             profile,
+            engine,
+            engine_url,
             model_dir=model_dir,
             device=device,
             weight_memory=weight_memory,

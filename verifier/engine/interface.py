@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 Fp8Scales = Literal["stored", "power-of-two"]
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+GREEDY_BELOW = 1e-5  # vLLM's threshold for the temperature
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,12 @@ class EngineInfo:
     batch_tokens: int
     stack: dict[str, str]  # the device type and versions that decide the bits of a result
     memory: MemoryPlan | None = None  # None for a server whose memory is not ours to plan
+    server_limit: int | None = None  # the most tokens that such a server takes
 
     @property
     def longest_task(self) -> int:
         """What to promise. A longer Task within the context is sound, and is still tried."""
-        return self.memory.longest_task if self.memory else self.context_length
+        return self.memory.longest_task if self.memory else self.server_limit or self.context_length
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,16 @@ def settle(future: Future[T], outcome: T | VerifierError) -> None:
         future.set_exception(outcome)
     else:
         future.set_result(outcome)
+
+
+@dataclass(frozen=True)
+class Weightless:
+    """Marks the builder of an engine that has its own weights, so that we need not download or hash them."""
+
+    build: Callable[[EngineConfig], Scorer]
+
+    def __call__(self, config: EngineConfig) -> Scorer:
+        return self.build(config)
 
 
 def score_in_order(

@@ -60,11 +60,14 @@ def describe_files(folder: Path) -> tuple[ModelFile, ...]:
     )
 
 
-def _needed(manifest: Manifest) -> list[ModelFile]:
-    return [file for file in manifest.artifacts.files if not file.path.endswith(NEVER_LOADED)]
+def _needed(manifest: Manifest, with_weights: bool) -> list[ModelFile]:
+    files = (file for file in manifest.artifacts.files if not file.path.endswith(NEVER_LOADED))
+    return [file for file in files if with_weights or file.role != "WEIGHT_SHARD"]
 
 
-def find_problems(manifest: Manifest, folder: Path, *, reread: bool = False) -> Iterator[str]:
+def find_problems(
+    manifest: Manifest, folder: Path, *, reread: bool = False, with_weights: bool = True
+) -> Iterator[str]:
     """Why this folder would not load as the manifest's model. The cheap findings come first."""
     listed = {file.path for file in manifest.artifacts.files}
     for path, role in discover(folder).items():
@@ -72,7 +75,7 @@ def find_problems(manifest: Manifest, folder: Path, *, reread: bool = False) -> 
         if path not in listed and "/" not in path and not is_inert and not path.endswith(NEVER_LOADED):
             yield f"{path} is not in the manifest, and could change how the model loads"
     whole = []
-    for file in _needed(manifest):
+    for file in _needed(manifest, with_weights):
         if not (folder / file.path).is_file():
             yield f"{file.path} is missing"
         elif (size := (folder / file.path).stat().st_size) != file.size_bytes:
@@ -106,7 +109,7 @@ def download(repo_id: str, revision: str | None, paths: list[str] | None = None)
         raise Unavailable(f"cannot download {repo_id}: {cause}. For a local copy, give its folder") from error
 
 
-def locate(model: ModelProfile, model_dir: Path | None = None) -> Path:
+def locate(model: ModelProfile, model_dir: Path | None = None, *, with_weights: bool = True) -> Path:
     """The folder given, else the one that the Profile was built from, else a download."""
     if model_dir:
         if not model_dir.is_dir():
@@ -119,12 +122,14 @@ def locate(model: ModelProfile, model_dir: Path | None = None) -> Path:
         raise BadInput(
             f"the Profile of {model.name} was built from a folder that is not here; give it with --model"
         )
-    return download(source.repo_id, source.revision, [file.path for file in _needed(model.manifest)])
+    return download(
+        source.repo_id, source.revision, [file.path for file in _needed(model.manifest, with_weights)]
+    )
 
 
-def verified_folder(model: ModelProfile, model_dir: Path | None = None) -> Path:
+def verified_folder(model: ModelProfile, model_dir: Path | None = None, *, with_weights: bool = True) -> Path:
     """The model's folder, with its weights and tokenizer hashed against the manifest."""
-    folder = locate(model, model_dir)
-    problem = next(find_problems(model.manifest, folder), None)
+    folder = locate(model, model_dir, with_weights=with_weights)
+    problem = next(find_problems(model.manifest, folder, with_weights=with_weights), None)
     require(not problem, "model-files", f"{folder} is not {model.name}: {problem}")
     return folder

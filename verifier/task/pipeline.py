@@ -8,7 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from verifier.engine.interface import EngineConfig, Fp8Scales, Ids, Request, Scorer, Scores, score_in_order
+from verifier.engine.interface import (
+    EngineConfig,
+    Fp8Scales,
+    Ids,
+    Request,
+    Scorer,
+    Scores,
+    Weightless,
+    score_in_order,
+)
 from verifier.engine.remote.replica import local_engine
 from verifier.engine.sizes import parse_size
 from verifier.errors import BadInput, EngineFault, InvalidEvidence, VerifierError
@@ -74,7 +83,9 @@ class Verifier:
 
     @cached_property
     def folder(self) -> Path:
-        return verified_folder(self.model, self._model_dir)
+        return verified_folder(
+            self.model, self._model_dir, with_weights=not isinstance(self._engine, Weightless)
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -31,7 +31,7 @@ class Contest:
     ids: Array  # [n, 1 + K]
     gaps: Array  # [n, 1 + K]: nats behind the best logit, before temperature
     mass: Array  # [n, 1 + K]: probability after temperature, before truncation
-    mass_before: Array  # [n]: of all ids below the emitted one
+    mass_before: Array  # [n]: of all ids below the emitted one; NaN where the engine cannot tell
     mass_above: Array  # [n]: of all likelier tokens
     surely_kept: Array  # [n, 1 + K]: by any truncation that allows the whole answer
 

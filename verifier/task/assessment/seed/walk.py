@@ -76,10 +76,11 @@ def _span(contest: Contest, is_sorted: bool, sure: Array, possible: Array, doubt
         is_before, all_before = contest.ids < contest.ids[:, :1], contest.mass_before
         is_after, listed_before = ~is_before, (mass * is_before).sum(axis=1)
     unlisted = (1 - own - mass.sum(axis=1)).clip(min=0)
-    unlisted_before = (all_before - listed_before).clip(0, unlisted)
+    is_unknown = np.isnan(all_before)
+    unlisted_before = np.where(is_unknown, unlisted / 2, (all_before - listed_before).clip(0, unlisted))
     # Unlisted tokens are kept if the last listed one is. Near a sorted list's end, they may lie either side.
     tails = unlisted_before, unlisted - unlisted_before
-    is_among_them = is_sorted & (doubt > 0) & (behind[:, -1] <= doubt)
+    is_among_them = (doubt > 0) & (is_unknown | (is_sorted & (behind[:, -1] <= doubt)))
 
     def least(side: Array, tail: Array) -> Array:
         return np.asarray((mass * (sure & side)).sum(axis=1) + tail * (sure[:, -1] & ~is_among_them))
