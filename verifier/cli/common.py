@@ -12,7 +12,7 @@ import typer
 from verifier.errors import InvalidEvidence
 
 Json = Annotated[bool, typer.Option("--json", help="Write JSON alone on stdout.")]
-PROFILE_HELP = "A bundled Profile (smollm2-135m, qwen3.8-27b-fp8) or a path."
+PROFILE_HELP = "A path, or a bundled Profile such as smollm2-135m, qwen3.5-4b-fp8-dynamic or qwen3.8-27b-fp8."
 ProfileName = Annotated[str, typer.Option("--profile", metavar="PROFILE", help=PROFILE_HELP)]
 OptionalProfile = Annotated[str | None, typer.Option("--profile", metavar="PROFILE", help=PROFILE_HELP)]
 ModelDir = Annotated[Path | None, typer.Option("--model", metavar="DIR", help="A local copy of the model.")]
