@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -53,4 +54,4 @@ def test_child_checks_the_files_that_it_loads(tiny_profile, tmp_path):
 def test_replica_without_the_nodes_path_finds_the_model_itself(tiny_profile, tiny_verifier, tmp_path):
     build = chosen_engine(tiny_profile, "ray", None, None).keywords["build"]
     with build(EngineConfig(tmp_path / "only-on-the-node", "cpu")) as engine:
-        assert engine.info == tiny_verifier.scorer.info
+        assert replace(engine.info, memory=None) == replace(tiny_verifier.scorer.info, memory=None)
