@@ -33,7 +33,17 @@ async def test_run_serves_its_endpoints_and_drains_a_raised_hand_on_sigterm(tiny
         rig(tiny_verifier, tmp_path, **WAITING, **window) as r,
         httpx.AsyncClient(trust_env=False) as client,
     ):
-        arguments = "-m", "verifier", "run", "--device", "cpu", "--config", r.folder.config
+        arguments = (
+            "-m",
+            "verifier",
+            "run",
+            "--device",
+            "cpu",
+            "--weight-memory",
+            "300kB",
+            "--config",
+            r.folder.config,
+        )
         with (
             (tmp_path / "log").open("wb") as log,
             subprocess.Popen([sys.executable, *arguments], stderr=log) as node,
@@ -54,6 +64,7 @@ async def test_run_serves_its_endpoints_and_drains_a_raised_hand_on_sigterm(tiny
             finally:
                 node.kill()
         events = [json.loads(line)["event"] for line in (tmp_path / "log").read_text().splitlines()]
+        assert "are streamed from the files" in (tmp_path / "log").read_text()
         assert ("first score" in events, events[-1]) == (True, "stopped")
 
 

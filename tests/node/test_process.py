@@ -15,13 +15,12 @@ import pytest
 from support.node import LONG, in_a_loop, rig
 from support.waiting import until
 from verifier.devnet.chain.state import Conduct
-from verifier.errors import BadInput
-from verifier.network.hedge import cancel
+from verifier.errors import BadInput, Unavailable
 from verifier.network.keystore import save_key
 from verifier.node.daemon import Node
 from verifier.node.journal.store import Journal
 from verifier.node.keys import Keyring
-from verifier.node.process import run_node
+from verifier.node.process import run_duty, run_node
 from verifier.node.salvage import settings_to_run
 from verifier.protocol.signatures import SigningKey
 
@@ -63,7 +62,9 @@ async def running(r, monkeypatch, keys=None):
     try:
         yield stop, task
     finally:
-        await cancel(task)
+        if task.cancel():
+            with suppress(asyncio.CancelledError):
+                await task
 
 
 async def committed_then_stopped(r):
@@ -156,13 +157,15 @@ async def test_a_drain_ends_although_the_chain_is_gone(tiny_verifier, tmp_path, 
     for name, value in (("_MARGIN", 0.001), ("_LEAST_SECONDS", 0.2)):
         monkeypatch.setattr(f"verifier.node.drain.{name}", value)
     async with rig(tiny_verifier, tmp_path, **LONG) as r:
-        await committed_then_stopped(r)
+        task_id, _ = await committed_then_stopped(r)
         r.net.faults.endpoints_down = set() if is_up else {0, 1}
         async with running(r, monkeypatch) as (stop, task):
             await until(lambda: r.node or not is_up)
             r.net.faults.endpoints_down = {0, 1}
             stop.set()
             assert await task is False
+        with pytest.raises(Unavailable, match="stopped before the duty had ended"):
+            await run_duty(r.settings, Keyring(r.keys), task_id, stop)
 
 
 @in_a_loop

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from verifier.cli.common import ConfigFile, Device, Json, emit, note
-from verifier.cli.engines import Engine, RayAddress, Replicas
+from verifier.cli.engines import Engine, RayAddress, Replicas, WeightMemory
 from verifier.cli.inspect import StateDir
 from verifier.cli.passwords import ask_password
 
@@ -33,6 +33,8 @@ def run(
     state_dir: StateDir = None,
     device: Device = None,
     engine: Engine = None,
+    weight_memory: WeightMemory = None,
+    fp8_scales: Annotated[str | None, typer.Option(help="stored or power-of-two, for block FP8.")] = None,
     ray_address: RayAddress = None,
     replicas: Replicas = None,
     max_at_risk: Annotated[int | None, typer.Option(help="The cap on hands + duties + jailings.")] = None,
@@ -54,6 +56,8 @@ def run(
         engine={
             "kind": engine,
             "device": device,
+            "weight_memory": weight_memory,
+            "fp8_scales": fp8_scales,
             "ray_address": ray_address,
             "replicas": replicas,
         },
@@ -87,7 +91,7 @@ def serve_one(
     settings = load_settings(config, engine={"device": device})
     keys = unlock_keys(settings)
     logs.configure(as_json)
-    record = with_signals(lambda _: run_duty(settings, keys, task_id))
+    record = with_signals(lambda stop: run_duty(settings, keys, task_id, stop))
     if record.outcome != Outcome.REVEALED:
         status = duty_status(settings.state_dir, record.task_id)
         emit(status) if as_json else note(status["summary"])

@@ -78,12 +78,8 @@ def configured_engine(settings: Settings, model: ModelProfile, config: EngineCon
     build = engine_factory(
         kind, partial(verified_folder, model), address=chosen.ray_address, replicas=chosen.replicas
     )
-    return build(engine_config(settings, config))
-
-
-def engine_config(settings: Settings, config: EngineConfig) -> EngineConfig:
     names = "batch_tokens", "prefix_cache_bytes", "weight_memory", "fp8_scales"
-    return replace(config, **{name: getattr(settings.engine, name) for name in names})
+    return build(replace(config, **{name: getattr(chosen, name) for name in names}))
 
 
 def _describe(name: str, engine: WatchedScorer) -> LoadedModel:

@@ -22,7 +22,7 @@ from verifier.node.keys import Keyring
 from verifier.node.logs import event
 from verifier.node.metrics import Metrics
 from verifier.node.settings import Settings
-from verifier.node.startup import duties_at_risk, open_node, open_services
+from verifier.node.startup import duties_at_risk, open_services
 from verifier.node.troubles import Troubles
 from verifier.node.waiting import Background, persist
 
@@ -59,7 +59,7 @@ async def run_node(
         stack.callback(watchdog.cancel)
         journal = stack.enter_context(Journal(settings.state_dir))
         at_risk = duties_at_risk(journal)
-        wait = _patience_at_start(journal.meta(), at_risk) if at_risk else 0
+        wait = _stored_patience(journal.meta(), at_risk) if at_risk else 0
         serving, stopping = asyncio.create_task(serve(journal)), asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -99,9 +99,9 @@ async def _started(
         yield node
 
 
-def _patience_at_start(meta: dict[str, str], records: list[DutyRecord]) -> float:
-    """For a node that is told to stop with a duty open, before it has reached the chain."""
-    height = int(meta.get("height", 0)) or min(record.selected_height or 0 for record in records)
+def _stored_patience(meta: dict[str, str], records: list[DutyRecord]) -> float:
+    """A drain's, by what the journal last heard of the chain."""
+    height = max([int(meta.get("height", 0)), *(record.selected_height or 0 for record in records)])
     return patience(records, height, float(meta.get("block_seconds", 1)))
 
 
@@ -115,9 +115,24 @@ async def _time_the_start(node: Node, started: float) -> None:
     event("first score", seconds_since_start=node.reporting.start_seconds)
 
 
-async def run_duty(settings: Settings, keys: Keyring, task_id: bytes) -> DutyRecord:
-    async with open_node(settings, keys) as node:
-        return await node.serve_one(task_id)
+async def run_duty(settings: Settings, keys: Keyring, task_id: bytes, stop: asyncio.Event) -> DutyRecord:
+    """After `stop`, it still waits for the duty, but no longer than a drain would."""
+
+    async def serve(journal: Journal) -> DutyRecord:
+        troubles = Troubles(must_run=bool(duties_at_risk(journal)))
+        async with open_services(settings, keys, journal, Metrics(), troubles) as services:
+            return await Node(services, keys).serve_one(task_id)
+
+    with Journal(settings.state_dir) as journal:
+        serving, stopping = asyncio.create_task(serve(journal)), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving], timeout=_stored_patience(journal.meta(), duties_at_risk(journal)))
+            if not serving.done():
+                raise Unavailable("stopped before the duty had ended; run the command again to take it up")
+            return serving.result()
+        finally:
+            await cancel(serving, stopping)
 
 
 def with_signals(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
+from verifier.engine.interface import Fp8Scales
 from verifier.engine.sizes import parse_size
 from verifier.errors import BadInput
 from verifier.files import read_bounded
@@ -85,7 +86,7 @@ class EngineSettings(Section):
     kind: Annotated[Literal["local", "supervised", "ray", "vllm"], Lower] = "supervised"
     device: Annotated[str | None, Lower] = None
     weight_memory: Annotated[Count, BeforeValidator(_size)] | None = None  # by default what fits
-    fp8_scales: Annotated[Literal["stored", "power-of-two"], Lower] = "stored"
+    fp8_scales: Annotated[Fp8Scales, Lower] = "stored"
     batch_tokens: Positive | None = None
     prefix_cache_bytes: Count | None = None
     ray_address: str | None = None

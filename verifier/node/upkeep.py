@@ -44,8 +44,9 @@ class Upkeep:
         services.troubles.update("history", problem)
         self._fitness.unchecked.discard("history")
         if not problem:
+            is_firm = bool(services.chain.firm_height)  # it is 0 for a start's first seconds
             blocks = await blocks_to_store(services.chain, meta)
             with suppress(*DISK_ERRORS):
                 await services.on_disk(services.journal.set_meta, **blocks)
-            if services.chain.firm_height:
+            if is_firm:
                 self._history_due = time.monotonic() + _HISTORY_SECONDS
