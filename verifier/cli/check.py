@@ -20,7 +20,7 @@ from verifier.cli.common import (
     show_table,
     wrapped,
 )
-from verifier.cli.engines import Engine, RayAddress, Replicas, chosen_engine
+from verifier.cli.engines import Engine, RayAddress, Replicas, Scales, WeightMemory, chosen_engine
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:
@@ -153,6 +153,8 @@ def check(
     show_text: ShowText = False,
     fail_on: FailOn = None,
     device: Device = None,
+    weight_memory: WeightMemory = None,
+    fp8_scales: Scales = "stored",
     engine: Engine = None,
     ray_address: RayAddress = None,
     replicas: Replicas = None,
@@ -166,7 +168,16 @@ def check(
     from verifier.task.transcripts.reading import file_size
 
     sizes = [file_size(file) for file in files]
-    with opened_checker(profile, model, device, engine, ray_address, replicas) as checker:
+    with opened_checker(
+        profile,
+        model,
+        device,
+        engine,
+        ray_address,
+        replicas,
+        weight_memory=weight_memory,
+        fp8_scales=fp8_scales,
+    ) as checker:
         ending = Ending(checker, report, show_text, fail_on)
         size = None if None in sizes else sum(filter(None, sizes))
         with progress("Checking", size, in_bytes=True, shown=not sys.stdout.isatty()) as advance:

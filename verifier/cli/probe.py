@@ -13,7 +13,7 @@ import typer
 
 from verifier.cli.check import Ending, FailOn, Model, ReportFile, ShowText, opened_checker
 from verifier.cli.common import Device, Json, OptionalProfile, emit, note
-from verifier.cli.engines import Engine, RayAddress, Replicas
+from verifier.cli.engines import Engine, RayAddress, Replicas, Scales, WeightMemory
 from verifier.errors import BadInput
 
 KEY_VARIABLE = "VERIFIER_API_KEY"
@@ -68,6 +68,8 @@ def probe(
     show_text: ShowText = False,
     fail_on: FailOn = None,
     device: Device = None,
+    weight_memory: WeightMemory = None,
+    fp8_scales: Scales = "stored",
     engine: Engine = None,
     ray_address: RayAddress = None,
     replicas: Replicas = None,
@@ -89,7 +91,18 @@ def probe(
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"cannot write the pairs to {path}; choose another file with --out")
-        checker = stack.enter_context(opened_checker(profile, model, device, engine, ray_address, replicas))
+        checker = stack.enter_context(
+            opened_checker(
+                profile,
+                model,
+                device,
+                engine,
+                ray_address,
+                replicas,
+                weight_memory=weight_memory,
+                fp8_scales=fp8_scales,
+            )
+        )
         ending = Ending(checker, report, show_text, fail_on)
         run = Probe(endpoint, checker, served_model, budget=budget, answers=answers, is_chat=not completions)
         note(f"Loading {checker.verifier.model.name}, to question {run.provider}.")
