@@ -55,7 +55,7 @@ class Chat:
         )
 
     def texts(self) -> list[str]:
-        return [_served_message(message, as_parts=False)["content"] for message in self.messages]
+        return [_served_message(message)["content"] for message in self.messages]
 
     def instructions(self) -> list[str]:
         """The text of every message but the assistant's, whose reasoning a template may drop."""
@@ -73,13 +73,13 @@ def parse_input(data: bytes) -> Chat | str:
     return Chat.of_request(request) if "messages" in request else text
 
 
-def _served_message(message: dict[str, Any], *, as_parts: bool) -> dict[str, Any]:
+def _served_message(message: dict[str, Any], joint: str | None = "\n") -> dict[str, Any]:
     message = {key: value for key, value in message.items() if value is not None}
     content = message.get("content", "")
     if not isinstance(content, str):
         if any(part["type"] != "text" for part in content):
             raise BadInput("the input holds more than text")
-        content = content if as_parts else "\n".join(part["text"] for part in content)
+        content = content if joint is None else joint.join(part["text"] for part in content)
     message["content"] = content
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [call | {"function": _parsed_call(call["function"])} for call in calls]
@@ -151,8 +151,11 @@ class ChatTemplate:
     def mentions(self, word: str) -> bool:
         return any(word in source for source in self._sources.values())
 
-    def render(self, chat: Chat, *, as_parts: bool = False, tools_as_given: bool = False) -> str:
-        """By default as vLLM does. Raises BadInput, which quotes nothing of the input."""
+    def render(self, chat: Chat, *, joint: str | None = "\n", tools_as_given: bool = False) -> str:
+        """By default as vLLM does. Raises BadInput, which quotes nothing of the input.
+
+        `joint` goes between the parts of a message's content. With None, the template gets the parts.
+        """
         if "default" not in self._sources:
             raise BadInput("the model has no chat template")
         if not isinstance(chat.messages, list) or not 0 < len(chat.messages) <= MAX_MESSAGES:
@@ -164,7 +167,7 @@ class ChatTemplate:
                 {"add_generation_prompt": not chat.is_continued, "documents": None}
                 | self._special_tokens
                 | chat.settings,
-                messages=[_served_message(message, as_parts=as_parts) for message in chat.messages],
+                messages=[_served_message(message, joint) for message in chat.messages],
                 tools=tools or None,
             )
             return _up_to_the_end_of(chat.texts()[-1], text) if chat.is_continued else text

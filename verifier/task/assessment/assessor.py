@@ -17,6 +17,7 @@ from verifier.task.assessment.logprobs import (
     MIN_WIDTH,
     Errors,
     claims_finding,
+    fitted_temperature,
     measure,
     measure_as_sampled,
     model_findings,
@@ -68,7 +69,9 @@ class Examined:
         listing = self.claim.listing and self.claim.listing.from_row(first)
         readings = [measure(claimed, scores, first, listing)]
         if (drawn := self.drawn(scores, Bounds())) and drawn.leeway:
-            temperatures = (1.0 if is_frozen(x) else x.temperature for x in (drawn.sampling, *drawn.defaults))
+            temperatures = [1.0 if is_frozen(x) else x.temperature for x in (drawn.sampling, *drawn.defaults)]
+            if not drawn.leeway.states_temperature:
+                temperatures.append(fitted_temperature(drawn, listing))
             readings += (measure_as_sampled(drawn, listing, x) for x in dict.fromkeys(temperatures))
         return readings
 

@@ -143,7 +143,7 @@ class Claim:
     ) -> Self:
         decoding = tokens.params.decoding_params
         given = None if input is None or len(input) > MAX_INPUT_BYTES else parse_input(input)
-        rules = Rules.of(given.form if isinstance(given, Chat) else {})
+        rules = Rules.of(given.form | {"tools": given.tools} if isinstance(given, Chat) else {})
         return cls(
             prompt=tokens.prompt,
             generated=tokens.generated,

@@ -18,15 +18,16 @@ def _forks(claim: Claim, scores: Scores, tokenizer: Tokenizer, first: int, noise
     At any other position, no token that spells the text is likelier than our guess.
     """
     guessed, vocabulary, sampling = claim.recovery.guessed, tokenizer.vocabulary, claim.sampling
-    assert guessed is not None
+    draws = scores.draws
+    assert guessed is not None and sampling and draws
     pieces = [vocabulary[id] for id in claim.emitted.tolist()]
     text, starts = b"".join(pieces), np.cumsum([0, *map(len, pieces)]).tolist()
-    reach = noise if sampling and is_greedy(sampling) and not sampling.moves_logits else RIVAL_REACH
+    reach = noise if is_greedy(sampling) else RIVAL_REACH
     hidden = vocabulary.special - set(tokenizer.end_token_ids)
     forks = np.zeros(len(claim.generated), bool)
     for place in (np.flatnonzero(guessed[first : len(pieces)]) + first).tolist():
         row, rest = place - first, text[starts[place] : starts[place] + 256]
-        for id in scores.top_ids[row][scores.top_logprob[row] > scores.logprob[row] - reach].tolist():
+        for id in draws.top_ids[row][draws.top_gap[row] < draws.gap[row] + reach].tolist():
             piece = vocabulary[id] if place else vocabulary[id].lstrip()  # servers trim an answer's start
             if id != claim.generated[place] and (
                 id in hidden or rest.startswith(piece) or piece.startswith(rest)

@@ -93,20 +93,35 @@ def measure(claimed: Values, scores: Scores, first: int = 0, listing: Listing | 
     return Errors(rows + first, (centred / expected)[rows], (level / expected)[rows])
 
 
-def _normalisers(
-    drawn: Drawn, claimed: Values, listing: Listing | None, temperature: float
-) -> tuple[Array, Array]:
-    """The least and the most by which a sampler's best logprob may lie below zero, at this temperature."""
+def _normalisers(drawn: Drawn, listed: Array, temperature: float) -> tuple[Array, Array]:
+    """The least and the most by which a sampler's best logprob may lie below zero, at this temperature.
+
+    `listed` counts each row's tokens. Whatever the truncation, the sampler kept at least those.
+    """
     draws, sampling = drawn.draws, drawn.sampling
-    whole = -(draws.logprob + draws.gap / (1.0 if is_frozen(sampling) else sampling.temperature)).astype(
-        float
+    described = 1.0 if is_frozen(sampling) else sampling.temperature
+    whole = -(draws.logprob + draws.gap / described).astype(float)
+    most = whole if temperature <= described else np.full(len(whole), np.inf)
+    may_cut = is_greedy(sampling) or any(
+        x.top_k or x.min_p or x.top_p < 1 for x in (sampling, *drawn.defaults)
     )
-    if is_greedy(sampling):  # a row of one token is what a truncation to the best leaves
-        alone = listing.present.sum(axis=1) <= 1 if listing else np.zeros(len(whole), bool)
-        return np.where(alone & (claimed.logprob_fp == 0), 0, whole), whole
-    if temperature == sampling.temperature:
-        return (whole + np.log(drawn.least_kept())).clip(min=0), whole
-    return np.zeros(len(whole)), whole if temperature < sampling.temperature else np.full(len(whole), np.inf)
+    if temperature == described and not may_cut:
+        return whole, whole
+    is_kept = np.arange(draws.top_gap.shape[1]) < np.maximum(listed, 1)[:, None]
+    return np.log((np.exp(-draws.top_gap.astype(float) / temperature) * is_kept).sum(axis=1)), most
+
+
+def fitted_temperature(drawn: Drawn, listing: Listing | None) -> float:
+    """The one at which our logits would give the claimed lists, for a request that states none."""
+    claimed = drawn.claimed
+    if claimed is None or listing is None or claimed.top_k < MIN_WIDTH:
+        return 1.0
+    counted = listing.named & claimed.finite[:, None]
+    theirs, ours = (
+        (x - _mean(x, counted)[:, None]) * counted
+        for x in (claimed.top_logprob_fp / SCALE, ours_at(claimed, drawn.scores).clip(min=-1e9))
+    )
+    return float(np.clip((ours * ours).sum() / max((ours * theirs).sum(), 1e-9), 0.05, 2))
 
 
 def measure_as_sampled(drawn: Drawn, listing: Listing | None, temperature: float) -> Errors:
@@ -120,7 +135,8 @@ def measure_as_sampled(drawn: Drawn, listing: Listing | None, temperature: float
     probes = scores.probe_logprob - scores.top_logprob[:, :1] if has_probes else None  # type: ignore[operator]
     ours = Scores(-draws.gap, scores.rank, draws.top_ids, -draws.top_gap, probes)
     own, listed = (temperature * (x / SCALE) for x in (claimed.logprob_fp, claimed.top_logprob_fp))
-    least, most = (temperature * x for x in _normalisers(drawn, claimed, listing, temperature))
+    counts = listing.present.sum(axis=1) if listing else np.full(len(own), claimed.top_k)
+    least, most = (temperature * x for x in _normalisers(drawn, counts, temperature))
     # The normaliser that suits the server best, of those that are possible.
     best = np.maximum(own, listed.max(axis=1, initial=-np.inf))
     shift = np.clip(-best, least, np.maximum(least, most))

@@ -3,13 +3,16 @@
 A server may lack a feature or enforce only part of it, so none of this rejects.
 """
 
+import json
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from verifier.engine.interface import Ids
 from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.generation import FinishReason
-from verifier.task.assessment.calls import may_hold_a_call
+from verifier.task.assessment.calls import has_call_markup, may_hold_a_call
 from verifier.task.assessment.claim import Claim
 from verifier.task.assessment.record import Finding, Status
 from verifier.task.assessment.rules import Undecided, fits_schema, matches
@@ -18,14 +21,19 @@ from verifier.task.assessment.text import reasoning_splits
 _ENDED = FinishReason.EOS_TOKEN, FinishReason.STOP_TOKEN
 
 
-def _broken_form(claim: Claim, whole: str) -> Iterator[str]:
+def _broken_form(claim: Claim, tokenizer: Tokenizer) -> Iterator[str]:
     rules, message = claim.rules, claim.message
     is_cut = claim.finish_reason not in (*_ENDED, None)
-    text = whole if claim.text is None else claim.text
+    text = tokenizer.output_text(claim.emitted) if claim.text is None else claim.text
     texts = [text, text.strip(), *(rest for _, rest in reasoning_splits(text.strip()))]
     calls = message.calls if message else ()
-    if rules.needs_call and not (calls or is_cut or (not message and may_hold_a_call(text))):
+    may_begin_one = is_cut and (texts[-1][:1] in "{[<" or has_call_markup(text))
+    if rules.needs_call and not (calls or may_begin_one or (not message and may_hold_a_call(text))):
         yield "the request requires a tool call, and there is none"
+    for name, arguments in calls:
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        if name in rules.tool_schemas and not fits_schema(rules.tool_schemas[name], written, is_cut=is_cut):
+            yield "a tool call's arguments do not fit the schema that the request forces"
     if rules.tool_name and any(call.name != rules.tool_name for call in calls):
         yield "another tool was called than the one that the request names"
     if rules.forbids_calls and calls:
@@ -55,9 +63,12 @@ def _runs_past_a_stop(claim: Claim, tokenizer: Tokenizer) -> bool:
     return any(stop and stop in text for stop in claim.stop_sequences)
 
 
+def _holds(ids: Ids, part: list[int]) -> bool:
+    return 0 < len(part) <= len(ids) and bool((sliding_window_view(ids, len(part)) == part).all(axis=1).any())
+
+
 def _broken_rules(claim: Claim, tokenizer: Tokenizer) -> Iterator[str]:
     ids, rules, is_sure = claim.emitted, claim.rules, claim.recovery.is_output_sure
-    whole = tokenizer.output_text(ids)
     if _runs_past_a_stop(claim, tokenizer):
         yield "the tokens go on past a stop string"
     if is_sure and claim.finish_reason in _ENDED and len(claim.generated) <= claim.min_tokens:
@@ -66,12 +77,14 @@ def _broken_rules(claim: Claim, tokenizer: Tokenizer) -> Iterator[str]:
         yield "it ended at an end token, although the request says to ignore those"
     if rules.allowed_ids and not np.isin(ids, rules.allowed_ids).all():
         yield "a token is outside allowed_token_ids"
-    if rules.bad_words and {word.strip() for word in rules.bad_words} & set(whole.split()):
+    # vLLM bans a word's own tokens, and the model may spell it with others.
+    spellings = (tokenizer.encode(space + word.strip()) for word in rules.bad_words for space in ("", " "))
+    if any(_holds(ids, spelling) for spelling in spellings):
         yield "the text holds one of bad_words"
     bias = dict(claim.sampling.logit_bias) if claim.sampling else {}
     if is_sure and np.isin(ids, [id for id, amount in bias.items() if amount <= -100]).any():
         yield "a token was emitted that logit_bias forbids"
-    yield from _broken_form(claim, whole)
+    yield from _broken_form(claim, tokenizer)
 
 
 def request_finding(claim: Claim, tokenizer: Tokenizer) -> Finding:

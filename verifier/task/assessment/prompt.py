@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from verifier.task.assessment.claim import Claim
 from verifier.task.assessment.record import Finding, Status
 from verifier.task.assessment.servers import ROLE_ALIASES, TEMPLATE_SETTINGS
 
+# How servers hand a chat to the template: vLLM's way first.
+_STYLES: tuple[dict[str, Any], ...] = (
+    {},
+    {"tools_as_given": True},
+    {"joint": None},
+    {"joint": ""},
+    {"joint": " "},
+)
 _MARKUP, _WORD = re.compile(r"<[^<>\s]{1,40}>"), re.compile(r"\w+")
 
 
@@ -132,7 +141,7 @@ class PromptTest:
         """Each text is swapped for a mark, since a template may rewrite a text that it keeps."""
         marks = {n: f"message{n}mark" for n, text in enumerate(chat.texts()) if text.strip()}
         messages = [m | {"content": marks[n]} if n in marks else m for n, m in enumerate(chat.messages)]
-        text = next(self._renderings(replace(chat, messages=messages), [{}, {"as_parts": True}]), None)
+        text = next(self._renderings(replace(chat, messages=messages), [{}, {"joint": None}]), None)
         return text is not None and not set(re.findall(r"message\d+mark", text)) >= set(marks.values())
 
     def _encode(self, text: str, ids: Ids | None, *, is_raw: bool = False) -> list[int] | None:
@@ -142,7 +151,7 @@ class PromptTest:
             return None
         return self._tokenizer.encode(text, add_special_tokens=is_raw)
 
-    def _renderings(self, chat: Chat, styles: list[dict[str, bool]]) -> Iterator[str]:
+    def _renderings(self, chat: Chat, styles: Sequence[dict[str, Any]]) -> Iterator[str]:
         for style in styles:
             with suppress(BadInput):
                 yield self._template.render(chat, **style)
@@ -156,7 +165,7 @@ class PromptTest:
                     [chat, renamed] if any(map(self._template.mentions, ROLE_ALIASES)) else [renamed, chat]
                 )
         for form in forms:
-            for text in self._renderings(form, [{}, {"tools_as_given": True}, {"as_parts": True}]):
+            for text in self._renderings(form, _STYLES):
                 yield form, text
 
     def _as_served(self, chat: Chat) -> Iterator[str]:
@@ -190,8 +199,8 @@ class PromptTest:
         """Whether each part that our own rendering keeps is in the prompt, in order."""
         if sum(map(len, parts)) > 4096 + 2 * len(seen) and len(rendered) > 4096 + 2 * len(seen):
             return False
-        seen, rendered, place, own_place = _plain(seen), _plain(rendered), 0, 0
-        for part in map(_plain, parts):
+        seen, rendered, place, own_place = plain(seen), plain(rendered), 0, 0
+        for part in map(plain, parts):
             if (own_place := rendered.find(part, own_place)) < 0:
                 break
             if (place := seen.find(part, place)) < 0:
@@ -200,7 +209,7 @@ class PromptTest:
         return True
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Without what gateways and tokenizers may change: white space and the Unicode form."""
     return "".join(unicodedata.normalize("NFKC", text).split())
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pydantic_core import from_json
@@ -41,6 +41,7 @@ class Rules:
     needs_call: bool = False
     forbids_calls: bool = False
     tool_name: str | None = None  # of the one tool that must be called
+    tool_schemas: dict[str, Any] = field(default_factory=dict)  # of the tools whose arguments are forced
     allowed_ids: tuple[int, ...] = ()
     bad_words: tuple[str, ...] = ()
     unfollowed: tuple[str, ...] = ()  # the names of settings that we cannot follow
@@ -60,11 +61,15 @@ class Rules:
         mode = _first(request, "tool_choice.allowed_tools.mode", "tool_choice.mode") or choice
         name = _first(request, "tool_choice.function.name", "tool_choice.name", "function_call.name")
         pattern = _first(request, *servers.PATTERN_KEYS)
+        needs_call = mode not in (None, "auto", "none")
+        tools = (_at(tool, "function") for tool in _all_of(dict, request.get("tools")))
+        forced = (tool for tool in tools if _at(tool, "parameters") and (needs_call or tool.get("strict")))
         return cls(
             schema=schema,
             pattern=str(pattern) if pattern else None,
             choices=_all_of(str, _first(request, *servers.CHOICE_KEYS)),
-            needs_call=mode not in (None, "auto", "none"),
+            needs_call=needs_call,
+            tool_schemas={str(tool.get("name")): tool["parameters"] for tool in forced},
             forbids_calls=choice == "none",
             tool_name=name if isinstance(name, str) else None,
             allowed_ids=_all_of(int, request.get("allowed_token_ids")),
@@ -76,7 +81,7 @@ class Rules:
     def bends_draws(self) -> bool:
         """Whether the server masks tokens in a way that our engine does not reproduce."""
         masks = self.pattern, self.choices, self.needs_call, self.allowed_ids, self.bad_words, self.unfollowed
-        return self.schema is not None or any(masks)
+        return self.schema is not None or any(masks) or bool(self.tool_schemas)
 
 
 def matches(pattern: str, text: str, *, is_cut: bool = False, anywhere: bool = False) -> bool:

@@ -96,7 +96,7 @@ class Drawn:
         )
         return listed
 
-    def least_kept(self) -> Array:
+    def _least_kept(self) -> Array:
         """The least mass that the sampler draws from, under any defaults and order that it may have."""
         sampling = self.sampling
         kept = np.multiply(self.draws.top_k_mass, sampling.top_p, dtype=float)
@@ -189,7 +189,7 @@ class Drawn:
         """Log payouts of a bet that the Worker ran colder than ordered, or cut off more of the tail."""
         if self.leeway and not self.leeway.states_temperature:
             return np.zeros(len(self.draws.gap))
-        kept, above = self.least_kept(), self.draws.mass_above.astype(float)
+        kept, above = self._least_kept(), self.draws.mass_above.astype(float)
         width = self._tail() - self.draws.mass_below
         return self._trusted(_bet_on_quantile(above / kept, width / kept, HEAD_EDGES, HEAD_STAKES))
 

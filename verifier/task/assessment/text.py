@@ -7,6 +7,7 @@ from verifier.protocol.generation import FinishReason
 from verifier.task.assessment import servers
 from verifier.task.assessment.calls import around_calls, has_call_markup
 from verifier.task.assessment.claim import Claim, Message
+from verifier.task.assessment.prompt import plain
 from verifier.task.assessment.record import Finding, Status
 
 Outcome = tuple[Status, str]
@@ -110,13 +111,12 @@ def _outcome(claim: Claim, tokenizer: Tokenizer) -> Outcome:
             return DECODED
         if claim.from_server and trimmed(claim.text) in _as_served(claim, tokenizer):
             return DECODED
-    if not message:
+    if not claim.from_server:
         return ALTERED
-    outcomes = (
-        x
-        for whole in sorted(_as_served(claim, tokenizer))
-        for x in _outcomes(claim, message, whole, tokenizer)
-    )
+    wholes = sorted(_as_served(claim, tokenizer))
+    outcomes = [x for whole in wholes for x in _outcomes(claim, message or Message(), whole, tokenizer)]
+    if plain(claim.text) in map(plain, wholes):
+        outcomes.append((Status.REVIEW, "the text differs from the tokens' in spacing or Unicode form"))
     return min(outcomes, key=lambda outcome: (Status.PASS, Status.REVIEW, Status.FAIL).index(outcome[0]))
 
 

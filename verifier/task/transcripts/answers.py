@@ -167,6 +167,7 @@ class _Choice(Lenient):
 class _Usage(Lenient):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
+    total_tokens: _Count = 0
 
 
 class _Timings(Lenient):
@@ -186,6 +187,8 @@ class _Response(Lenient):
 
     def billed(self) -> Usage | None:
         prompt, generated, timings = self.usage.prompt_tokens, self.usage.completion_tokens, self.timings
+        if prompt and generated:
+            generated = max(generated, self.usage.total_tokens - prompt)
         if not (prompt or generated):  # gateways write zeros where they know nothing
             prompt = (
                 None if timings.cache_n is None or timings.cache_n < 0 else timings.cache_n + timings.prompt_n

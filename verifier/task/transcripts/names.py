@@ -85,7 +85,7 @@ class Names:
         return strange >= 5 and strange > len(words) / 10
 
 
-def _is_inside_character(data: bytes) -> bool:
+def ends_inside_character(data: bytes) -> bool:
     return data.decode(errors="replace").endswith(_BROKEN) and not data.endswith(_BROKEN.encode())
 
 
@@ -108,7 +108,7 @@ def listed_values(
     present, named = np.zeros((count, width), bool), np.zeros((count, width), bool)
     unnamed, before = {}, b""
     for place, (token, row) in enumerate(zip(tokens, rows, strict=True)):
-        inside, before = _is_inside_character(before), (before + vocabulary[token])[-4:]
+        inside, before = ends_inside_character(before), (before + vocabulary[token])[-4:]
         if row is None or (mine := row.emitted.logprob) is None:
             continue
         if mine <= UNDERFLOW:  # OpenAI's mark for a token outside its list

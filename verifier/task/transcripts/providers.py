@@ -96,7 +96,7 @@ class Provider:
             ] += 1
         doubted = {name for name, finding in found.items() if finding.status == Status.REVIEW}
         self.misconduct += bool(failed.intersection(CONDUCT_TESTS) or doubted & {"text", "request", "usage"})
-        if claim.recovery.is_foreign:
+        if claim.recovery.is_foreign or failed >= {"text", "prompt"}:  # the ids mean other words to it
             self.faults[Conclusion.ANOTHER_MODEL] += 1
         elif failed & {"text", "prompt"} or (
             failed and error is not None and not failed & set(LOGPROB_TESTS)

@@ -63,8 +63,10 @@ def _document(beginning: str, file: IO[str]) -> Iterator[Line]:
         return
     items = _items(text)
     first = next(items, None)
-    if isinstance(first, BadInput) and re.search(r"(?m)^\{.*\}\s*$", text):
-        yield from _lines(io.StringIO(text), may_be_document=False)  # JSON Lines, of which the first is cut
+    if not isinstance(first, dict) and re.search(r"(?m)^\{.*\}\s*$", text):
+        yield from _lines(
+            io.StringIO(text), may_be_document=False
+        )  # JSON Lines, of which the first is broken
     elif first is not None:
         yield from (Line(number, item) for number, item in enumerate(chain([first], items), 1))
 

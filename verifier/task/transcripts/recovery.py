@@ -7,7 +7,7 @@ from verifier.errors import BadInput
 from verifier.models.tokenizer import Tokenizer
 from verifier.task.assessment import servers
 from verifier.task.transcripts.answers import Answer, Row
-from verifier.task.transcripts.names import Names
+from verifier.task.transcripts.names import Names, ends_inside_character
 
 MAX_TAIL_BYTES = 64  # of the text before a stop string, that llama.cpp's entries may lack
 
@@ -82,7 +82,8 @@ def _by_name(rows: list[Row], names: Names, tokenizer: Tokenizer, text: bytes) -
     output, vocabulary = Output(), tokenizer.vocabulary
     place = 0  # in the text, while it agrees with the entries
     for number, row in enumerate(rows):
-        options, data = names.candidates(row.emitted), names.spelling(row.emitted)
+        inside = ends_inside_character(b"".join(vocabulary[id] for id in output.ids[-3:]))
+        options, data = names.candidates(row.emitted, inside_character=inside), names.spelling(row.emitted)
         is_last = number == len(rows) - 1
         if len(options) == 1:
             (id,) = options
