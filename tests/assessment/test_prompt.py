@@ -129,6 +129,32 @@ def test_added_or_missing_words_fail_without_being_quoted(test, served, seen):
     assert not any(word in found.model_dump_json() for word in ("Fizzle", "warm", "brief"))
 
 
+def test_a_message_that_the_template_drops_needs_review(test, served):
+    messages = [{"role": "note", "content": "Reply in French."}, *USER]
+    assert test({"messages": messages}, served(messages)).status == "review"
+
+
+@pytest.mark.parametrize("role", ["developer", "system"])
+def test_a_developer_message_may_be_served_as_a_system_one(test, served, role):
+    asked, seen = ([{"role": name, "content": "Be brief."}, *USER] for name in ("developer", role))
+    assert test({"messages": asked}, served(seen)).status == "pass"
+    assert test({"messages": asked}, served(USER)).status == "fail"
+
+
+@pytest.mark.parametrize("joint", ["\n", "", " "])
+def test_servers_join_the_parts_of_a_message_in_several_ways(test, served, joint):
+    parts = [{"type": "text", "text": text} for text in ("one", "two")]
+    seen = served([{"role": "user", "content": f"one{joint}two"}])
+    assert test({"messages": [{"role": "user", "content": parts}]}, seen).status == "pass"
+
+
+@pytest.mark.parametrize("beginning", ["It is", "It is "])
+def test_a_continued_message_renders_as_in_transformers(folder, reference, beginning):
+    messages = [*USER, {"role": "assistant", "content": beginning}]
+    expected = reference.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    assert ChatTemplate(folder).render(Chat(messages, is_continued=True)) == expected
+
+
 def test_tools_do_not_excuse_a_missing_message(test, served):
     ids = served([{"role": "user", "content": "Hello"}], tools=[TOOL])
     assert test({"messages": USER, "tools": [TOOL]}, ids).status == "fail"

@@ -77,6 +77,12 @@ def test_a_real_client_calls_each_tool_over_stdio(bench, signed, config, tmp_pat
             assert (several["totals"]["checked"], several["totals"]["bad_lines"]) == (1, 1)
             many = await call("check", file=str(tmp_path / "many.jsonl"), limit=2)
             assert (len(many["results"]), many["left_out"], many["totals"]["checked"]) == (2, 1, 3)
+            assert next(iter(many)) == "summary" and many["summary"][0]["conclusion"] == "not_enough_evidence"
+            crowd = await call(
+                "check", transcripts=[transcript | {"worker": n} for n in range(200)], limit=1000
+            )
+            assert len(json.dumps(crowd)) <= 40_000 and crowd["providers_left_out"] == 190
+            assert len(crowd["results"]) + crowd["left_out"] == 200
             assert "exactly one" in await call("check")
 
     asyncio.run(session())
