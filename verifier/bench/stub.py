@@ -5,8 +5,7 @@ import time
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores
-from verifier.engine.remote.replica import settle
+from verifier.engine.interface import EngineConfig, EngineInfo, Request, Scores, settle
 
 
 class FixedDelay:
