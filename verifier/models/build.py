@@ -14,6 +14,7 @@ from verifier.files import read_json
 from verifier.models.folder import describe_files, download
 from verifier.models.manifest import Artifacts, Manifest, file_list_hashes, model_hash
 from verifier.models.profiles import ModelProfile, load_profile
+from verifier.models.tokenizer import Tokenizer
 from verifier.protocol.addresses import address_text
 from verifier.protocol.framing import ZERO32, canonical_json
 from verifier.protocol.profile import MAX_TOP_K, REPO_ID, derive_model_id
@@ -150,4 +151,5 @@ def build_profile(
     draft["verification_profile"]["metrics"]["compared_top_k"] = top_k
     manifest = Manifest.model_validate(draft)
     manifest = manifest.replace(verification_profile=manifest.profile(ZERO32).verification_profile)
+    Tokenizer(folder, manifest.output_decoding)  # refuses one that could not decode an output
     return replace(ModelProfile.from_manifest(manifest.canonical()), model_dir=None if on_hub else folder)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from verifier.engine.model.quantisation import Fp8, parse_quantisation
-from verifier.engine.model.rope import ORIGINAL, Rope, is_implemented, scaled_context, stated_rope
+from verifier.engine.model.rope import ORIGINAL, Rope, angles, is_implemented, scaled_context, stated_rope
 from verifier.errors import BadInput
 
 Config = dict[str, Any]
@@ -25,9 +25,10 @@ IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "use_sliding_window": (False, None),
 }
 # The same for options that vLLM honours and transformers ignores, so that neither of our paths has them.
-IMPLEMENTED_ANYWHERE: dict[str, tuple[object, ...]] = {
-    "attn_output_gate": (True,),
-    "output_gate_type": ("silu", "swish", None),
+IMPLEMENTED_ANYWHERE: dict[str, dict[str, tuple[object, ...]]] = {
+    "llama": {"logit_scale": (1, None)},
+    "mistral": {"logit_scale": (1, None), "llama_4_scaling": (None,)},
+    "qwen3_5": {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish", None)},
 }
 MISTRAL_WINDOW = 4096  # where its config.json is silent
 
@@ -77,7 +78,7 @@ class Architecture:
 def well_typed() -> Iterator[None]:
     try:
         yield
-    except (AttributeError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise BadInput(f"config.json has a value of the wrong type: {error}") from error
 
 
@@ -96,8 +97,10 @@ def parse_architecture(config: Config) -> Architecture:
         raise Unsupported(f"model_type {family!r}")
     text = config.get("text_config") or config
     hybrid = family.startswith("qwen3_5")
-    for key, allowed in IMPLEMENTED_ANYWHERE.items():
-        if hybrid and text.get(key, allowed[0]) not in allowed:
+    if not _is_stock(config, family):
+        raise Unsupported("the code that auto_map names")
+    for key, allowed in IMPLEMENTED_ANYWHERE.get(family.removesuffix("_text"), {}).items():
+        if text.get(key, allowed[0]) not in allowed:
             raise BadInput(f"config.json sets {key} to {text[key]!r}, which is not implemented")
     for key, allowed in IMPLEMENTED.items():
         if text.get(key, allowed[0]) not in allowed:
@@ -110,6 +113,9 @@ def parse_architecture(config: Config) -> Architecture:
     if heads % kv_heads:
         raise BadInput(f"config.json has {heads} query heads, which {kv_heads} key heads do not divide")
     rope = _rope(text, hybrid)
+    rotary = int(head_size * rope["partial_rotary_factor"])
+    if rotary % 2 or not angles(rope, rotary, 2, torch.device("cpu"), torch.float32).isfinite().all():
+        raise BadInput(f"config.json's RoPE settings give no angles for {rotary} columns of a head")
     context = scaled_context(rope, _size(text, "max_position_embeddings"))
     if family == "mistral" and (text.get("sliding_window", MISTRAL_WINDOW) or context) < context:
         raise Unsupported("a sliding window that is shorter than the context")
@@ -123,7 +129,7 @@ def parse_architecture(config: Config) -> Architecture:
         kv_heads=kv_heads,
         head_size=head_size,
         eps=float(text.get("rms_norm_eps", 1e-6)),
-        rotary=int(head_size * rope["partial_rotary_factor"]),
+        rotary=rotary,
         rope=rope,
         recurrent=_recurrent_layers(text, hybrid),
         delta=_delta_shape(text) if hybrid else None,
@@ -131,9 +137,15 @@ def parse_architecture(config: Config) -> Architecture:
         qkv_bias=bias or family == "qwen2",
         out_bias=bias,
         mlp_bias=family == "llama" and bool(text.get("mlp_bias")),
-        tied=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        tied=any(level.get("tie_word_embeddings") for level in (config, text)),
         fp8=parse_quantisation(config),
     )
+
+
+def _is_stock(config: Config, family: str) -> bool:
+    """A model with code of its own may keep its parent's `model_type`, but it has another class."""
+    names = config.get("architectures") or [] if config.get("auto_map") else []
+    return all(name.lower().startswith(family.removesuffix("_text") + "for") for name in names)
 
 
 def _size(text: Config, key: str, default: int | None = None) -> int:
@@ -176,4 +188,7 @@ def _recurrent_layers(text: Config, hybrid: bool) -> tuple[bool, ...]:
 
 def _delta_shape(text: Config) -> DeltaShape:
     keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-    return DeltaShape(*(_size(text, f"linear_{key}") for key in keys))
+    shape = DeltaShape(*(_size(text, f"linear_{key}") for key in keys))
+    if shape.value_heads % shape.key_heads:
+        raise BadInput(f"config.json has {shape.value_heads} value heads, which its key heads do not divide")
+    return shape

@@ -32,6 +32,11 @@ class ForeignModel:
         with well_typed():
             self.dtype, self.fp8 = choose_dtype(stated, config.dtype), parse_quantisation(stated)
         self._stored = stored_tensors(self._folder)
+        own = [name for name in stated.get("architectures") or () if not hasattr(transformers, str(name))]
+        if own and stated.get("auto_map"):
+            raise BadInput(
+                f"transformers cannot run {own[0]} without the model's own code, which is never run"
+            )
         try:
             self._settings = transformers_config(stated)
             self._class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self._settings)]
@@ -146,6 +151,10 @@ def context_length(settings: Any) -> int:
 
 
 def transformers_config(config: Config) -> Any:
+    if config.get("model_type") == "mistral" and config.get("layer_types"):
+        config = config | {
+            "model_type": "ministral"
+        }  # as `from_pretrained` reads it: only this one obeys them
     return transformers.AutoConfig.for_model(**_without_code(config))
 
 
