@@ -35,7 +35,7 @@ def test_a_short_soak_with_faults_is_clean():
 
 
 def test_the_soak_fails_when_the_nodes_report_every_task(tmp_path):
-    params = replace(LONG_WINDOWS, commit_window_blocks=20)
+    params = replace(LONG_WINDOWS, commit_window_blocks=12)
     report = asyncio.run(run_soak(tmp_path, Plan(2, params=params, nodes=2, patch=REPORTS_EVERY_TASK), print))
     assert not report.is_clean
     assert (report.wrong, report.duties, report.missed) == (4, 4, 0)

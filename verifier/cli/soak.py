@@ -24,7 +24,7 @@ def soak(
     windows: Annotated[
         Windows,
         typer.Option(
-            help="To commit and to reveal: 60 s and 30 s, or the chain's default of 25 s and 12.5 s."
+            help="To commit and to reveal: 60 s and 40 s, or the chain's default of 25 s and 12.5 s."
         ),
     ] = Windows.LONG,
     folder: Annotated[Path | None, typer.Option("--dir", help="Keep the nodes' logs and state here.")] = None,

@@ -10,7 +10,7 @@ from verifier.devnet.soak.tasks import Sort
 from verifier.protocol.judgment import Verdict, quorum
 from verifier.protocol.messages import named_builders
 
-_SEEING_BLOCKS = 12  # a commit may land this long after the node last looked at its peers
+_SEEING_BLOCKS = 8  # a commit may land this long after the node last looked at its peers
 
 
 class Mark(StrEnum):

@@ -25,8 +25,8 @@ from verifier.task.pipeline import Verifier
 
 _CALM = [Sort.HONEST, Sort.OTHER_VALUES]
 _HOSTILE = [Sort.HONEST] * 17 + [Sort.OTHER_VALUES] * 3 + [Sort.HOSTILE_VALUES, *Sort]
-_MAX_IN_HAND = 9  # Tasks that wait for a node's hand or commit; a busy machine is given fewer, not buried
-_BACK_OFF_BLOCKS = 6  # for each time that a Task has drawn nobody
+_MAX_IN_HAND = 14  # Tasks that wait for a node's hand or commit; a busy machine is given fewer, not buried
+_BACK_OFF_BLOCKS = 3  # for each time that a Task has drawn nobody
 
 
 class Orders:
@@ -114,7 +114,7 @@ class Orders:
         scripts = replace(honest, vote=vote), Script("report"), Script("silent")
         [script] = random.choices(scripts, (14, 1, 1) if sort.is_sound else (3, 2, 1))
         window = self._net.params.commit_window_blocks
-        return replace(script, delay=random.choice((0, 0, 0, 1, 1, 2, 2, 3, 4, window // 3)))
+        return replace(script, delay=random.choice((0, 0, 0, 0, 1, 1, 1, 2, 3, window // 3)))
 
     def _fix_the_window(self, event: Event, round_: Round) -> None:
         if event == Event.OPENED:

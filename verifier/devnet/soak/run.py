@@ -26,22 +26,21 @@ from verifier.devnet.tiny import write_tiny_model
 from verifier.network.hedge import cancel, together
 from verifier.task.pipeline import Verifier
 
-# 60 s to commit and 30 s to reveal, which holds a restart with a slow load on a small, busy machine.
+# These hold a restart with a slow load on a small, busy machine. Faster blocks would only cost more polling.
 LONG_WINDOWS = Params(
-    block_seconds=0.5,
-    commit_window_blocks=120,
-    reveal_window_blocks=60,
-    open_verify_builder_proposal_window_blocks=7,
+    block_seconds=1,
+    commit_window_blocks=60,
+    reveal_window_blocks=40,
+    open_verify_builder_proposal_window_blocks=5,
     self_rescue_margin_blocks=1,
-    verify_open_deadline_blocks=16,
+    verify_open_deadline_blocks=10,
     verifier_candidate_window_min=5,
-    challenge_open_window_blocks=20,
-    max_evidence_retention_blocks=300,
+    challenge_open_window_blocks=10,
+    max_evidence_retention_blocks=150,
     objective_forgery_slash_bps=10,  # so that the bond holds every unsettled duty
     tombstone_jail_count_threshold=10**6,  # so that the run goes on, and counts every fault
 )
 DEFAULT_WINDOWS = replace(LONG_WINDOWS, block_seconds=1.25, commit_window_blocks=20, reveal_window_blocks=10)
-BLOCKS_PER_TASK = 2
 _RECEIPT_SECONDS = 60  # for the last receipts, at the end
 _SETTINGS = "[duties]\nmax_at_risk = 1000\nmax_at_risk_at_first = 1000\nmin_free_disk_bytes = 1_000_000\n"
 
@@ -128,7 +127,7 @@ class _Soak:
         try:
             for number in range(1, tasks + 1):
                 playing.add(asyncio.create_task(orders.play(number, await orders.next_sort())))
-                await self._net.blocks(BLOCKS_PER_TASK)
+                await self._net.blocks()
                 for finished in [task for task in playing if task.done()]:
                     playing.remove(finished)
                     finished.result()
