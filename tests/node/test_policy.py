@@ -56,7 +56,7 @@ def test_bad_data_is_committed_to_only_beside_a_peers_commit():
 
 def test_at_the_last_call_we_take_the_safe_conduct_wherever_there_is_one():
     for now, peers, action in situations():
-        if now.time == Time.LAST_CALL and now.can_commit and peers.committed and now.data != Data.AWAITED:
+        if now.time == Time.LAST_CALL and now.can_commit and peers.committed:
             is_excused = now.report == Action.REPORT and now.report_landed and peers.reported_all
             assert action == Action.COMMIT or is_excused
 

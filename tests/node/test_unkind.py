@@ -87,6 +87,25 @@ async def test_a_node_that_returns_late_asks_the_builders_before_it_names_them(t
 
 
 @in_a_loop
+async def test_a_builder_that_served_us_is_not_named_when_it_fails_later(tiny_verifier, tmp_path):
+    async with rig(tiny_verifier, tmp_path, **LONG) as r:
+        submit, builders = r.engine.submit, r.net.builders
+
+        def then_all_fail(request):
+            for builder in builders:
+                builder.faults.down = True
+            return submit(request)
+
+        r.engine.submit = then_all_fail
+        for builder in builders[:2]:
+            builder.faults.withheld = {"tokens", "values"}
+        r.net.faults.stalled = True
+        task_id = r.assign(peers=("report", "report"))
+        r.net.step(3)
+        assert (await r.reached(task_id, "reported")).report == b"\x03"
+
+
+@in_a_loop
 async def test_a_report_that_never_lands_gives_way_to_a_commit(tiny_verifier, tmp_path):
     async with rig(tiny_verifier, tmp_path, **LONG) as r:
         r.node.services.sender.report = refusing(Unavailable("insufficient funds"))

@@ -80,8 +80,6 @@ def decide(now: Situation, peers: Peers) -> Action:
     Our own faults appear here only as `can_commit` staying false, so they never lead to a report.
     """
     commit = Action.COMMIT if now.can_commit else Action.WAIT
-    if now.data == Data.AWAITED:
-        return Action.WAIT
     if now.data != Data.LACKING and peers.rule_out_a_report:
         return commit
     is_excused = now.report == Action.REPORT and now.report_landed and peers.confirm_a_report
@@ -89,7 +87,7 @@ def decide(now: Situation, peers: Peers) -> Action:
         return Action.COMMIT
     if now.data == Data.SOUND:
         return commit if _lets_sound_data_pass(now, peers) else _hold_back(now)
-    is_due = now.data == Data.INVALID or now.time >= Time.DECISION
+    is_due = now.data == Data.INVALID or (now.data != Data.AWAITED and now.time >= Time.DECISION)
     return Action.REPORT if is_due and not now.report else Action.WAIT
 
 

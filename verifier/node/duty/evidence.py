@@ -36,6 +36,7 @@ class Evidence:
         self.values: Values | None = None
         self.problems: dict[str, str] = {}  # why each object that was asked for is still lacking
         self.invalid: set[str] = set()  # those of them that a Builder served, and that failed a check
+        self.servers: set[str] = set()  # the Builders that have served us the values
         self.values_refusal: str | None = None  # set when their lack is known not to be our fault
         self._duty, self._background = duty, background
         self._bundles: list[Bundle] = []
@@ -59,7 +60,9 @@ class Evidence:
         return TaskData(self._duty.facts, self.input, self.output, tokens, values, worker_public_key)
 
     async def survey(self, served: Callable[[str, bool], None]) -> None:
-        """Ask each Builder for all that a commit needs, and tell `served` whether it had it."""
+        """Ask each Builder for all that a commit needs, and tell `served` whether it has served us."""
+
+        served_before = set(self.servers)
 
         async def fetch_all(builder: Builder) -> None:
             await builder.fetch_output(self._duty.facts)
@@ -69,7 +72,7 @@ class Evidence:
             try:
                 await self._duty.services.builders.call(operator, partial(_contained, fetch_all))
             except VerifierError:
-                served(operator, False)
+                served(operator, operator in served_before)
             else:
                 served(operator, True)
 
@@ -125,7 +128,9 @@ class Evidence:
     async def _fetch_values(self, tokens: Tokens, builder: Builder) -> tuple[Bundle, Values]:
         facts, profile = self._duty.facts, self._duty.profile
         bundle = await builder.fetch_bundle(facts, profile, VALUES)
-        return bundle, await asyncio.to_thread(open_values, facts, profile, bundle, tokens)
+        values = await asyncio.to_thread(open_values, facts, profile, bundle, tokens)
+        self.servers.add(builder.operator)
+        return bundle, values
 
     async def _obtain(self, name: str, size: int, fetch: Callable[[Builder], Awaitable[T]]) -> T:
         """Passes overlap, so a Builder that hangs does not keep us from asking again one that lagged."""

@@ -13,7 +13,8 @@ from functools import partial
 
 from verifier.node.duty.archive import keep_receipt, upload_bundle
 from verifier.node.duty.assessing import assess, watch_for_dispute
-from verifier.node.duty.commit import ForeignCommit, commit_or_report, land_commit
+from verifier.node.duty.commit import ForeignCommit, land_commit
+from verifier.node.duty.deliberation import commit_or_report
 from verifier.node.duty.evidence import Evidence
 from verifier.node.duty.outcome import await_ending, await_settlement, catch_up, record_outcome
 from verifier.node.duty.retention import await_expiry

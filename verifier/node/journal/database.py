@@ -48,9 +48,10 @@ def open_for_writing(state_dir: Path) -> sqlite3.Connection:
         connection.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
             "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 16777216;"
-            "BEGIN IMMEDIATE; COMMIT;"  # SQLite silently opens a file that it cannot write as read-only
         )
         upgrade(connection, version)
+        # SQLite silently opens a file that it cannot write as read-only, and only a real write shows that.
+        connection.execute(f"PRAGMA user_version = {VERSION}")
         return connection
 
 
