@@ -185,6 +185,19 @@ async def test_a_commit_that_the_journal_lacks_stops_new_hands_and_counts_until_
 
 
 @in_a_loop
+async def test_evidence_that_the_chain_accepts_against_our_reveal_counts_as_a_fault(tiny_verifier, tmp_path):
+    async def accepted(task_id, verify_round, operator):
+        return [object()] if operator == r.address else []
+
+    async with rig(tiny_verifier, tmp_path, **SOON_SETTLED) as r:
+        await r.finished(task_id := r.assign())
+        assert not r.record(task_id).may_jail(r.net.height)
+        r.node.services.chain.value_evidence = accepted
+        record = await r.settled(task_id)
+        assert (record.outcome, record.fault) == ("revealed", "contradiction")
+
+
+@in_a_loop
 async def test_evidence_and_rows_are_pruned_in_their_time_unless_the_chain_passed_a_forgery(
     tiny_verifier, tmp_path, caplog
 ):

@@ -22,12 +22,12 @@ from verifier.task.receipt import unpack_values
 
 EXPORT = Path(__file__).with_name("version-1") / "export"  # holds a duty at each step
 OWNER = "trueopen-devnet-1", "trueopen1v9x8skdf7wmkl9arjq7hakzuzsl7y78e2g2twj"
-DUMP = Path(__file__).parents[1] / "formats/version-1/journal.sql"
+DUMPS = sorted(Path(__file__).parents[1].glob("formats/version-*/journal.sql"))
 
 
-def load_dump(state_dir):
+def load_dump(state_dir, dump=DUMPS[0]):
     with closing(sqlite3.connect(state_dir / "journal.sqlite")) as connection:
-        connection.executescript(DUMP.read_text())
+        connection.executescript(dump.read_text())
 
 
 def tables(state_dir):
@@ -72,8 +72,9 @@ def test_an_export_with_a_duty_at_each_step_opens_with_nothing_lost(tmp_path):
     assert audit(str(records[1].receipt_folder(state)), Sources()).ok
 
 
-def test_its_open_duty_can_still_be_revealed_and_written_again(tmp_path):
-    load_dump(tmp_path)
+@pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.parent.name)
+def test_each_versions_open_duty_can_still_be_revealed_and_written_again(tmp_path, dump):
+    load_dump(tmp_path, dump)
     with Journal(tmp_path) as journal:
         (duty,) = journal.open_duties()
         ours, theirs = (unpack_values(journal.blob(duty, name), name) for name in (OWN_VALUES, WORKER_VALUES))

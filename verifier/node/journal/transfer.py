@@ -97,6 +97,8 @@ def export_journal(state_dir: Path, target: Path, password: str) -> int:
     with Journal(state_dir) as journal:
         if journal.problem:
             raise BadInput(f"{journal.problem}, so it cannot be retired; copy the folder and export the copy")
+        if not target.parent.is_dir():
+            raise BadInput(f"there is no folder {target.parent} to write the export in")
         if target.exists():
             raise BadInput(f"{target} already exists; choose another file")
         was_retired = journal.meta().get("retired")
