@@ -79,6 +79,8 @@ async def _close(duty: Duty, scoring: Scoring, receipt: asyncio.Task[None]) -> N
         background.start(_surely(_take_part, duty, scoring))
         ending = await await_ending(duty)
     await catch_up(duty, ending)
+    if duty.record.outcome:  # a foreign commit closed it, and the wait for settlement has taken over
+        return
     if duty.record.reveal_height:
         await asyncio.wait([receipt], timeout=2 * duty.grace_seconds)
     await record_outcome(duty, ending)
