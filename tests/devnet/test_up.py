@@ -11,9 +11,11 @@ from typer.testing import CliRunner
 
 from support.node import SharedEngine, make_blocks_when_idle
 from support.waiting import until
+from verifier import Verifier
 from verifier.cli.devnet import app
 from verifier.devnet import up
 from verifier.devnet.nodes import running_node, write_node
+from verifier.devnet.tiny import write_tiny_model
 from verifier.errors import BadInput
 from verifier.network.hedge import cancel
 from verifier.node.settings import load_settings
@@ -103,3 +105,12 @@ async def test_mistakes_are_named(tiny_verifier, tmp_path):
             assert isinstance(error, BadInput) and reason in str(error), (arguments, error)
         async with httpx.AsyncClient(trust_env=False) as client:
             assert (await client.post(f"{net.chain_urls[0]}/devnet/skip", content=b"[")).status_code == 400
+
+
+async def test_a_worker_that_cannot_answer_ends_the_devnet_with_the_cause(tmp_path):
+    verifier = Verifier(write_tiny_model(tmp_path / "model", context_length=64))
+    listeners = (lambda *_: None), print
+    with pytest.raises(BadInput, match="do not fit 64"):
+        await up.run_network(
+            verifier, tmp_path / "up", PARAMS, asyncio.Event(), *listeners, tasks=1, every=0, assign=False
+        )

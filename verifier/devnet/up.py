@@ -13,6 +13,7 @@ from verifier.devnet.desk import Desk, Listener
 from verifier.devnet.kinds import WorkerKind
 from verifier.devnet.net import Devnet
 from verifier.devnet.nodes import NodeFolder, write_node
+from verifier.network.hedge import cancel
 from verifier.node.waiting import Background
 from verifier.task.pipeline import Verifier
 
@@ -78,5 +79,11 @@ async def run_network(
     async with net, background:
         node = write_node(net, folder, [model])
         on_started(net, node)
-        background.start(work(node))
-        await stop.wait()
+        working, stopping = asyncio.create_task(work(node)), background.start(stop.wait())
+        try:
+            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()  # a Worker that cannot run the model ends the devnet, and says why
+            await stopping
+        finally:
+            await cancel(working)

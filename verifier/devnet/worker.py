@@ -58,6 +58,8 @@ def _shrink(model: Any) -> Any:
 
 
 def sampling(temperature: float, seed: int, top_k: int = 0, top_p: float = 1.0) -> DecodingParams:
+    if not (0 <= temperature <= 2 and 0 < top_p <= 1):
+        raise BadInput("the temperature must be a number from 0 to 2, and top-p one above 0 and up to 1")
     milli, top_p_ppm = round(1000 * temperature), round(1e6 * top_p)
     return DecodingParams(
         sampling_enabled=milli > 0, temperature_milli=milli, seed=seed, top_k=top_k, top_p_ppm=top_p_ppm
