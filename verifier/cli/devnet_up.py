@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from verifier.cli.common import DEFAULT_PROFILE, Json, ModelDir, ProfileName, emit, note
-from verifier.cli.facts import present
+from verifier.cli.facts import present, read_address
 from verifier.cli.folders import require_empty
 from verifier.devnet.kinds import WorkerKind
 from verifier.errors import BadInput, Unavailable
@@ -43,16 +43,6 @@ def _params(block_seconds: float, changes: list[str]) -> "Params":
         except ValueError:
             raise BadInput(f"--set: write {name}=NUMBER, with a whole number") from None
     return replace(PARAMS, **values)
-
-
-def _address(text: str, option: str) -> str:
-    from verifier.protocol.addresses import address_bytes
-
-    try:
-        address_bytes(text.lower())
-    except ValueError as error:
-        raise BadInput(f"{option}: {error}") from None
-    return text.lower()
 
 
 def up(
@@ -109,7 +99,10 @@ def up(
     def on_event(event: dict[str, object]) -> None:
         emit(event) if as_json else note("  ".join(f"{name}={value}" for name, value in event.items()))
 
-    funded, params = [_address(text, "--fund") for text in fund or ()], _params(block_seconds, changes or [])
+    funded, params = (
+        [read_address(text, "--fund") for text in fund or ()],
+        _params(block_seconds, changes or []),
+    )
     verifier = Verifier(profile, model_dir=model_dir)
     home = require_empty(folder) if folder else Path(tempfile.mkdtemp(prefix="verifier-devnet-"))
     with_signals(
@@ -147,7 +140,7 @@ def fund(
     as_json: Json = False,
 ) -> None:
     """Give an account money on a running devnet."""
-    present(_ask(chain, "fund", address=_address(address, "ADDRESS"), amount=amount), as_json)
+    present(_ask(chain, "fund", address=read_address(address, "ADDRESS"), amount=amount), as_json)
 
 
 def skip(
@@ -179,7 +172,7 @@ def order(
     as_json: Json = False,
 ) -> None:
     """Have a running devnet's Worker make one Task now. Exits 1 if it selects no real node."""
-    operator = _address(assign, "--assign") if assign else None
+    operator = read_address(assign, "--assign") if assign else None
     placed = _ask(chain, "order", worker=worker, assign=operator, hold_until=hold_until, wait=wait)
     if as_json:
         emit(placed)
