@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 
 from support.checkpoints import edit_config, edit_tensors, publish_multimodal, quantise_blocks, save_tiny
 from support.engines import assert_same_bits, open_engine, request
+from verifier.engine.interface import EngineConfig
 from verifier.engine.model.architecture import parse_architecture
+from verifier.engine.model.foreign import ForeignModel
 from verifier.engine.model.shapes import SHAPES
 from verifier.errors import BadInput
 
@@ -87,6 +89,11 @@ def test_a_models_own_code_is_never_run(tmp_path):
     with pytest.raises(BadInput, match="transformers cannot run"):
         open_engine(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_transformers_may_not_swap_in_kernels_from_the_hub(tmp_path):
+    model = ForeignModel(EngineConfig(save_tiny(tmp_path, "gpt2"))).load(torch.device("cpu"))
+    assert not model.use_kernels
 
 
 def test_transformers_may_not_make_up_a_missing_tensor(tmp_path):

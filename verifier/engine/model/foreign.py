@@ -2,7 +2,10 @@
 
 import math
 from bisect import bisect_right
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from types import EllipsisType
+from typing import Any, Self
 
 import torch
 import transformers
@@ -13,7 +16,7 @@ from verifier.engine.interface import EngineConfig
 from verifier.engine.model.architecture import Config, choose_dtype, well_typed
 from verifier.engine.model.quantisation import parse_quantisation
 from verifier.engine.model.rope import ORIGINAL, scaled_context, stated_rope
-from verifier.engine.model.weights import Stored, stored_tensors
+from verifier.engine.model.weights import STORED_DTYPES, Stored, stored_tensors
 from verifier.errors import BadInput
 from verifier.files import read_json
 from verifier_kernels.activation import FP8, GROUP
@@ -23,6 +26,31 @@ UNSTATED_CONTEXT = 2048
 CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
 DROPPED_KEYS = "auto_map", "quantization_config", "compression_config"
 REFUSALS = AssertionError, AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError
+
+
+class Unread:
+    """Stands for a tensor as a slice of a safetensors file does, which transformers reads as it goes.
+
+    Tensors read beforehand would be held beside the copies that it makes when it merges experts.
+    """
+
+    def __init__(self, stored: Stored, read: Callable[[], Tensor] | None) -> None:
+        """With nothing to read, it becomes a tensor that has a shape and no memory."""
+        self._stored, self._read = stored, read
+
+    def get_dtype(self) -> str:
+        return next(name for name, dtype in STORED_DTYPES.items() if dtype == self._stored.dtype)
+
+    def get_shape(self) -> list[int]:
+        return list(self._stored.shape)
+
+    def __getitem__(self, _: EllipsisType) -> Self:
+        return self
+
+    def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        if self._read:
+            return self._read().to(device, dtype)
+        return torch.empty(self._stored.shape, dtype=dtype or self._stored.dtype, device="meta")
 
 
 class ForeignModel:
@@ -66,12 +94,15 @@ class ForeignModel:
         )
 
     def load(self, device: torch.device) -> Any:
-        """The tensors become the model's parameters without a copy. On `meta`, none is read."""
+        """On `meta`, no tensor is read."""
         settings = self._settings if self._class.config_class is type(self._settings) else self._text
         left = dict(self._stored)
-        quantised = [name for name, stored in left.items() if stored.dtype == FP8]
-        tensors = {name: self._widened(left, name, device) for name in quantised}
-        tensors |= {name: self._plain(stored, device) for name, stored in left.items()}
+        readers = {name: self._widener(left, name) for name, one in self._stored.items() if one.dtype == FP8}
+        readers |= {name: stored.read for name, stored in left.items()}
+        tensors = {
+            name: Unread(self._stored[name], None if device.type == "meta" else read)
+            for name, read in readers.items()
+        }
         options = {"attn_implementation": "eager"} if self._eager else {}
         try:
             model, report = self._class.from_pretrained(
@@ -80,6 +111,7 @@ class ForeignModel:
                 state_dict=tensors,
                 dtype=self.dtype,
                 output_loading_info=True,
+                use_kernels=False,  # or recent versions may fetch compiled code from the hub
                 **options,
             )
         except REFUSALS as error:
@@ -93,13 +125,8 @@ class ForeignModel:
             raise BadInput("this model has no head that gives logits")
         return model.eval().to(device)
 
-    def _plain(self, stored: Stored, device: torch.device) -> Tensor:
-        if device.type == "meta":
-            return torch.empty((), dtype=stored.dtype).expand(stored.shape)
-        return stored.read()
-
-    def _widened(self, left: dict[str, Stored], name: str, device: torch.device) -> Tensor:
-        """An FP8 tensor, widened for good. Its scales are taken out of `left` with it."""
+    def _widener(self, left: dict[str, Stored], name: str) -> Callable[[], Tensor]:
+        """For an FP8 tensor, which is widened for good. It and its scales are taken out of `left`."""
         stored, stem = left.pop(name), name.removesuffix("weight")
         if not self.fp8 or len(stored.shape) < 2:
             raise BadInput(f"{name} is stored as {stored.dtype}, which config.json does not explain")
@@ -111,8 +138,10 @@ class ForeignModel:
         *experts, outputs, inputs = stored.shape
         if scales.shape not in [(*experts, *shape) for shape in self.fp8.scale_shapes(name, outputs, inputs)]:
             raise BadInput(f"{scale_name} has shape {list(scales.shape)}, which config.json does not explain")
-        if device.type == "meta":
-            return torch.empty((), dtype=self.dtype).expand(stored.shape)
+        return partial(self._widened, stored, scales)
+
+    def _widened(self, stored: Stored, scales: Stored) -> Tensor:
+        *experts, outputs, inputs = stored.shape
         wide, count = torch.empty(stored.shape, dtype=self.dtype), math.prod(experts)
         for codes, own, out in zip(
             stored.read().view(count, outputs, inputs),
