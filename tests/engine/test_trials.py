@@ -117,6 +117,12 @@ def test_kernels_that_fail_are_replaced_by_their_twins_logged_and_named_in_the_s
     assert_same_bits(score(runner, request(20, 70))[0], expected)
 
 
+def test_the_heads_kernels_are_also_tried_for_a_model_that_transformers_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "prepare", lambda _: TWINS._replace(rank_logits=raising(RuntimeError())))
+    runner = loading.load_runner(EngineConfig(save_tiny(tmp_path, "gpt2"), "cpu"))
+    assert runner.stack["twins"] == "rank_logits" and len(score(runner, request(3, 4))[0].rank) == 4
+
+
 def test_the_engine_refuses_to_serve_if_the_twin_fails_too(hybrid, monkeypatch):
     spoilt = TWINS._replace(delta_gates=SPOILT["delta_gates"][0])
     monkeypatch.setattr(loading, "prepare", lambda _: spoilt._replace())

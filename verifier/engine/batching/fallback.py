@@ -16,6 +16,7 @@ from verifier.engine.device import is_out_of_memory, software_stack, upload
 from verifier.engine.interface import EngineConfig, MemoryPlan
 from verifier.engine.model.foreign import ForeignModel, first_line
 from verifier.engine.model.memory import Limits, usable_bytes
+from verifier.engine.model.selftest import choose_head_kernels
 from verifier.engine.sizes import size_text
 from verifier.errors import BadInput, EngineFault
 from verifier_kernels.operations import TWINS, Operations
@@ -25,7 +26,8 @@ TRIAL_TOKENS = 16
 
 class TransformersRunner:
     def __init__(self, source: ForeignModel, memory: MemoryPlan, ops: Operations) -> None:
-        self.memory, self.device, self._ops = memory, torch.device(memory.device), ops
+        self.memory, self.device = memory, torch.device(memory.device)
+        self._ops, replaced = choose_head_kernels(ops, source.vocab_size, self.device, source.dtype)
         self._model, self._switch = source.load(self.device), source.rope_switch
         self._head = self._model.get_output_embeddings()
         self.vocab_size: int = min(len(self._head.weight), len(self._model.get_input_embeddings().weight))
@@ -33,6 +35,8 @@ class TransformersRunner:
         self.stack = software_stack(self.device, source.dtype) | {
             "decoder": f"transformers {transformers.__version__}"
         }
+        if replaced:
+            self.stack["twins"] = " ".join(replaced)
         if source.fp8 and source.fp8.in_blocks:
             self.stack["fp8-scales"] = source.fp8_scales
         if self.device.type == "cpu":  # its activations round differently where a thread's share ends

@@ -1,7 +1,7 @@
 """Each Triton kernel against its twin and against itself in another batch, on the device that will run it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,18 +94,38 @@ def check(label: str, case: Case, ops: Operations, part: Sample, whole: Sample |
 
 def choose_kernels(ops: Operations, model: Model, rows: int) -> tuple[Operations, list[str]]:
     """Try the kernels at this model's sizes in a batch of `rows`. Also names those that twins replace."""
+    found = cases(model.shape, _forms(model))
+    return _choose(ops, found, model.shape, rows, model.device, model.dtype)
+
+
+def choose_head_kernels(
+    ops: Operations, vocab_size: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Operations, list[str]]:
+    """The same for a model whose layers transformers runs."""
+    shape = replace(AWKWARD, vocab_size=vocab_size)
+    return _choose(ops, (case for case in cases(shape, {}) if "logits" in case[0]), shape, 0, device, dtype)
+
+
+def _choose(
+    ops: Operations,
+    found: Iterable[tuple[str, str, Case]],
+    shape: Architecture,
+    rows: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[Operations, list[str]]:
     if ops is TWINS:
         return ops, []
-    whole, part = Sample.pair(rows, model.device, model.dtype)
+    whole, part = Sample.pair(rows, device, dtype)
     by_name = defaultdict(list)
-    for name, label, case in cases(model.shape, _forms(model)):
+    for name, label, case in found:
         by_name[name].append((label, case))
 
     def trial(name: str, tried: Operations) -> bool:
         for label, case in by_name[name]:
             _compare(label, case, tried, part, whole)
         if name == "delta_rule":
-            _require_exact_resumption(tried, model.shape, part)
+            _require_exact_resumption(tried, shape, part)
         return True
 
     failed = [name for name in by_name if not attempt(f"The {name} kernel", partial(trial, name, ops))]
