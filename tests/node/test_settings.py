@@ -63,6 +63,7 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(config):
         (CONFIG.replace('"profile"', r'"a\u0000b"').encode(), "null character"),
         (CONFIG.replace("[chain]", "[chain]\ngas_price = inf").encode(), "finite"),
         (f"{CONFIG}[Bus]\nenabled = true".encode(), r"remove the \[bus\] table.*CHANGELOG"),
+        (f'{CONFIG}[engine]\nurl = "http://127.0.0.1:8000"'.encode(), "go together"),
         (b"operator = ", "not valid TOML"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
         (b"a = " + b"9" * 9000, "too many digits"),

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from support.node import LONG, in_a_loop, rig
 from support.tasks import made_up_task, run_verifier
 from support.waiting import wait_until
 from verifier import Verifier
@@ -19,6 +20,9 @@ from verifier.engine.interface import EngineConfig, Request, Sampling
 from verifier.engine.remote import vllm
 from verifier.engine.remote.listed import scores_from_rows
 from verifier.errors import BadInput, EngineFault, InvalidEvidence
+from verifier.node.doctor.examination import examine
+from verifier.node.keys import Keyring
+from verifier.node.startup import open_node
 from verifier.task.folder import write_task
 
 REQUEST = Request(np.arange(5, dtype=np.uint32), np.arange(40, 70, dtype=np.uint32), 8)
@@ -170,3 +174,29 @@ def test_run_task_needs_no_weights_but_still_checks_the_tokenizer(
         _ = Verifier(
             tiny_profile, model_dir=folder, engine=vllm_factory(server.url, tiny_profile.name)
         ).folder
+
+
+@in_a_loop
+async def test_a_node_serves_a_duty_through_the_server_with_no_weights_of_its_own(
+    server, tiny_verifier, tmp_path
+):
+    server.models[0]["max_model_len"] = 2048
+    folder = shutil.copytree(
+        tiny_verifier.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    async with rig(
+        tiny_verifier, tmp_path, more=f'[engine]\nkind = "vllm"\nurl = "{server.url}"', start=False, **LONG
+    ) as r:
+        served = r.settings.profiles[0].model_copy(update={"model_dir": folder})
+        settings = r.settings.model_copy(update={"profiles": [served]})
+        rows = {row.id: row.status for row in await examine(settings, Keyring(r.keys))}
+        assert (rows["model"], rows["device"], "FAIL" in rows.values()) == ("PASS", "SKIPPED", False)
+        async with open_node(settings, Keyring(r.keys)) as node:
+            await node.services.models.load(served.key)
+            await r.net.selected(task_id := r.assign())
+            record = await node.serve_one(task_id)
+    assert (record.outcome, record.verdict, record.stack != tiny_verifier.scorer.info.stack) == (
+        "revealed",
+        "PASS",
+        True,
+    )

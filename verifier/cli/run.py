@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from verifier.cli.common import ConfigFile, Device, Json, emit, note
-from verifier.cli.engines import Engine, RayAddress, Replicas, WeightMemory
+from verifier.cli.engines import Engine, EngineUrl, RayAddress, Replicas, WeightMemory
 from verifier.cli.inspect import StateDir
 from verifier.cli.passwords import ask_password
 
@@ -33,6 +33,7 @@ def run(
     state_dir: StateDir = None,
     device: Device = None,
     engine: Engine = None,
+    engine_url: EngineUrl = None,
     weight_memory: WeightMemory = None,
     fp8_scales: Annotated[str | None, typer.Option(help="stored or power-of-two, for block FP8.")] = None,
     ray_address: RayAddress = None,
@@ -54,7 +55,8 @@ def run(
         config,
         state_dir=state_dir and state_dir.absolute(),
         engine={
-            "kind": engine,
+            "kind": engine or ("vllm" if engine_url else None),
+            "url": engine_url,
             "device": device,
             "weight_memory": weight_memory,
             "fp8_scales": fp8_scales,

@@ -10,8 +10,8 @@ from typing import cast
 
 import numpy as np
 
-from verifier.engine.factory import engine_factory
-from verifier.engine.interface import EngineConfig, Request, Scorer
+from verifier.engine.factory import engine_factory, vllm_factory
+from verifier.engine.interface import EngineConfig, Request, Scorer, Weightless
 from verifier.engine.remote.watched import WatchedScorer
 from verifier.errors import BadInput, VerifierError
 from verifier.files import read_bounded, write_file
@@ -74,7 +74,9 @@ def _local_manifest(served: ServedProfile, wanted_hash: bytes) -> ModelProfile |
 def configured_engine(settings: Settings, model: ModelProfile, config: EngineConfig) -> Scorer:
     """Never in the node's own process, which must outlive a device fault."""
     chosen = settings.engine
-    kind = "supervised" if chosen.kind == "local" else chosen.kind
+    if chosen.kind == "vllm":
+        return vllm_factory(chosen.url, model.name, supervised=True)(config)
+    kind = "ray" if chosen.kind == "ray" else "supervised"
     build = engine_factory(
         kind, partial(verified_folder, model), address=chosen.ray_address, replicas=chosen.replicas
     )
@@ -126,10 +128,10 @@ class Models:
         if key not in self._verifiers:
             served = self.configured.get(key) or ServedProfile(model_id=key[0], version=key[1])
             model = await resolve_profile(self._settings, self._chain, served)
-            engine, device = partial(self._engines, model), self._settings.engine.device
-            self._verifiers.setdefault(
-                key, Verifier(model, model_dir=served.model_dir, device=device, engine=engine)
-            )
+            chosen, build = self._settings.engine, partial(self._engines, model)
+            engine = build if chosen.needs_weights else Weightless(build)
+            verifier = Verifier(model, model_dir=served.model_dir, device=chosen.device, engine=engine)
+            self._verifiers.setdefault(key, verifier)
         return self._verifiers[key]
 
     def load(self, key: Key) -> asyncio.Task[None]:

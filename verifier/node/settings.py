@@ -3,7 +3,7 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     SecretStr,
     ValidationError,
     ValidationInfo,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
@@ -92,6 +93,18 @@ class EngineSettings(Section):
     ray_address: str | None = None
     replicas: Positive | None = None
     url: Url | None = None  # of the vLLM server
+
+    @property
+    def needs_weights(self) -> bool:
+        return self.kind != "vllm"
+
+    @model_validator(mode="after")
+    def _require_its_own_keys(self) -> Self:
+        if (self.kind == "vllm") != (self.url is not None):
+            raise ValueError('url and kind = "vllm" go together')
+        if self.kind != "ray" and (self.ray_address or self.replicas):
+            raise ValueError('ray_address and replicas are for kind = "ray"')
+        return self
 
 
 class ServedProfile(Section):

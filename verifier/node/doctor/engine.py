@@ -20,14 +20,15 @@ _EVIDENCE_BYTES_PER_TOKEN = 400  # an output token's, with 20 alternatives
 
 
 async def examine_files(settings: Settings, chain: Chain, served: ServedProfile) -> Finding:
+    with_weights = settings.engine.needs_weights
     try:
         model = await resolve_profile(settings, chain, served)
-        folder = await asyncio.to_thread(locate, model, served.model_dir)
+        folder = await asyncio.to_thread(locate, model, served.model_dir, with_weights=with_weights)
     except VerifierError as error:
         return failed(
             "model", error, "Correct its [[profiles]] table: model_id, version, manifest, model_dir."
         )
-    problems = await asyncio.to_thread(list, find_problems(model.manifest, folder))
+    problems = await asyncio.to_thread(list, find_problems(model.manifest, folder, with_weights=with_weights))
     detail = f"{model.name}: " + ("; ".join(problems[:3]) or "every file has the manifest's hash")
     return judged("model", not problems, detail, f"Download revision {model.manifest.source.revision} again.")
 
