@@ -80,6 +80,13 @@ groups:
         annotations:
           summary: The Builders often fail to relay our {{ $labels.message }}.
 
+      - alert: VerifierEndpointFailing
+        expr: verifier_endpoints_failing > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: An endpoint of the chain is being passed over, so there may be no fallback. See the log.
+
       - alert: VerifierStreamMissing
         expr: verifier_streams_missing > 0
         for: 30m

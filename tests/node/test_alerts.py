@@ -42,6 +42,7 @@ CASES = [
     ({'verifier_blocks_left_bucket{le="5.0",message="reveal"}': OFTEN}, []),
     ({'verifier_faults_total{part="engine"}': OFTEN}, ["VerifierKeepsFailing"]),
     ({'verifier_self_rescues_total{message="commit"}': OFTEN}, ["VerifierRescuesItself"]),
+    ({"verifier_endpoints_failing": 1}, ["VerifierEndpointFailing"]),
     ({"verifier_streams_missing": 1}, ["VerifierStreamMissing"]),
     ({'verifier_rounds_total{agreement="outvoted"}': OFTEN}, ["VerifierOutvoted"]),
     ({"verifier_disputed_total": ONCE}, ["VerifierDisputedTask"]),

@@ -112,6 +112,7 @@ async def test_at_two_jailings_the_log_status_and_doctor_say_why_and_what_the_wa
             "waiting does not help",
             "duties.max_at_risk = 3",
             "bans the operator for good",
+            "whole bond",
         ):
             assert part in words
 
@@ -124,7 +125,7 @@ async def test_at_two_jailings_the_log_status_and_doctor_say_why_and_what_the_wa
         ((1, 0, 1, 0), 2, "max_at_risk", "come free when those duties settle"),
         ((1, 0, 0, 0), 1, "max_at_risk_at_first", "duties.max_at_risk_at_first = 2"),
         ((1, 1, 0, 0), 2, "max_at_risk", "1 jailing and 1 fault that has not settled"),
-        ((2, 1, 0, 0), 3, "max_at_risk", "Unbond what is left"),
+        ((2, 1, 0, 0), 3, "max_at_risk", "lock its bond"),
     ],
 )
 def test_the_advice_fits_what_fills_the_cap(counts, cap, setting, advice):

@@ -1,6 +1,7 @@
 """The doctor, on a fit node and on each kind of unfit one."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -125,3 +126,12 @@ async def test_it_names_another_wire_and_a_task_that_it_cannot_read(
         monkeypatch.setattr("verifier.network.chain.compatibility.TASK_SCHEMA", 0)
         before, rows = bindings(r), await doctor(r)
         assert ("a wire newer than v0.6.1" in rows["wire"].detail, bindings(r)) == (True, before)
+
+
+@in_a_loop
+async def test_a_banned_operator_is_not_told_to_register(tiny_verifier, tmp_path, doctor, monkeypatch):
+    monkeypatch.setattr("verifier.network.chain.client.Chain.service_key", AsyncMock(return_value=None))
+    async with rig(tiny_verifier, tmp_path, start=False) as r:
+        assert "operator register" in (await doctor(r))["key"].detail
+        r.net.chain.hub.nodes[r.address].banned = True
+        assert "banned for good" in (await doctor(r))["key"].detail

@@ -211,7 +211,9 @@ async def test_a_false_height_is_never_stored_and_a_stored_one_stops_no_start(ti
             await until(lambda liar=liar, asked=asked: liar.requests.total() > asked + 1)
             await r.node.reporting.store()
             assert max(services.clock.height, int(services.journal.meta()["height"])) <= r.net.height
+            await until(lambda: services.metrics.gauges()["endpoints_failing"])
             liar.height_offset = 0
+            await until(lambda: not services.metrics.gauges()["endpoints_failing"])
         await r.stop()
         with Journal(r.settings.state_dir) as journal:  # as version 1 left it after such a lie
             poisoned = {"height": r.net.height + 1_000_000, "block_time": "2020-01-01T00:00:00+00:00"}

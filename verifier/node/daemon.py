@@ -54,6 +54,7 @@ class Node:
             self._repeat("storing the node's state", self.reporting.store)
             self._repeat("pruning", partial(prune, services), self._prune_pause)
             self._repeat("logging the obstacles", self.reporting.log_changes, clock.tick)
+            self._repeat("logging the endpoints", self.reporting.log_endpoints)
             await stop.wait()
             return await self._drain()
 

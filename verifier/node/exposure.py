@@ -62,14 +62,14 @@ class Exposure:
         detail = f"no hand is raised, since the cap of {self.cap} is filled by {self._counted()}"
         certain = self.jailings + self.faults
         if certain >= self.ban:
-            return Problem(detail, f"{self.ban} jailings ban an operator for good. Unbond what is left.")
+            return Problem(detail, f"{self.ban} jailings ban an operator for good, and lock its bond.")
         if certain < self.cap:
             return Problem(detail, "The places come free when those duties settle without a fault.")
         settings = f"{setting} = {certain + 1}"
         if self.cap_setting != "max_at_risk":
             settings += " and duties.max_at_risk to no less"
         risk = (
-            "One more miss then bans the operator for good."
+            "One more miss then bans the operator for good, and the chain keeps the whole bond."
             if certain + 1 >= self.ban
             else f"One more miss then makes {certain + 1} of the {self.ban} jailings that ban an operator."
         )

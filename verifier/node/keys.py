@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verifier.errors import BadInput
+from verifier.network.chain.client import Chain
 from verifier.network.chain.views import ServiceKey
 from verifier.network.identity import Identity
 from verifier.network.keystore import load_key
 from verifier.node.settings import Settings
 from verifier.protocol.signatures import SigningKey
+
+
+async def read_binding(chain: Chain, operator: str) -> ServiceKey:
+    if binding := await chain.service_key(operator):
+        return binding
+    if (bond := await chain.bond(operator)) and bond.status == "TOMBSTONED":  # a ban deletes the binding
+        raise BadInput(f"{operator} is banned for good")
+    raise BadInput(f"{operator} is not registered; run `verifier operator register`")
 
 
 class Keyring:
@@ -24,10 +33,8 @@ class Keyring:
         self._tried: tuple[int, int] | None = None  # the file's time and size; unlocking takes a second
         self._next_keystore = "key.next_keystore is not in use"
 
-    async def identify(self, settings: Settings, binding: ServiceKey | None) -> Identity:
+    async def identify(self, settings: Settings, binding: ServiceKey) -> Identity:
         """With the key that the chain has in force."""
-        if binding is None:
-            raise BadInput(f"{settings.operator} is not registered; run `verifier operator register`")
         if not binding.is_active:
             raise BadInput(f"the service key's status is {binding.status}, not ACTIVE")
         if not (key := await self._find(binding.service_pubkey, settings)):

@@ -34,6 +34,7 @@ GAUGES = {
     "tokens_per_second": "The engines' measured rate.",
     "start_seconds": "From the start of the process until every model had scored.",
     "commit_window_seconds": "The time that a new duty has to commit.",
+    "endpoints_failing": "Endpoints of the chain that are down, behind or not believed.",
     "streams": "Builders to which a stream is bound.",
     "streams_missing": "Builders of the set to which none is.",
     "jail_count": "The chain's count.",

@@ -1,6 +1,7 @@
 """Telling the operator how the node is: in the log, in the gauges and in the journal."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from verifier.node.metrics import Obstacles
 from verifier.node.services import Services
 
 _PART_OF_STARTING = "starting", "chain", "model", "streams"
-_REMINDER_SECONDS = 3600
+_REMINDER_SECONDS, _ENDPOINT_SECONDS = 3600, 600
 
 
 class Reporting:
@@ -22,6 +23,7 @@ class Reporting:
         self._services, self._fitness = services, fitness
         self._logged: dict[str, float] = {}  # when each obstacle that still stands was last logged
         self._was_ready = False
+        self._passed_over: dict[str, float] = {}  # when each endpoint's trouble was last logged
         services.metrics.obstacles = fitness.obstacles
         services.metrics.gauges = self._gauges
 
@@ -37,6 +39,14 @@ class Reporting:
                 level = logging.INFO if is_expected else logging.WARNING
                 event("no new duties", level, obstacle=label, reason=reason)
                 self._logged[label] = now
+
+    async def log_endpoints(self) -> None:
+        """While one endpoint works, nothing else would show that its fallbacks do not."""
+        now = time.monotonic()
+        for name, why in self._services.chain.endpoint_problems().items():
+            if now - self._passed_over.get(name, -math.inf) > _ENDPOINT_SECONDS:
+                self._passed_over[name] = now
+                event("an endpoint is passed over", logging.WARNING, endpoint=name, reason=why)
 
     async def store(self) -> None:
         """The height is only for showing: nothing that the node decides rests on a stored one."""
@@ -74,6 +84,7 @@ class Reporting:
             "queue_tokens": sum(record.tokens for record in unscored),
             "tokens_per_second": sum(model.tokens_per_second for model in services.models.loaded()),
             "start_seconds": self.start_seconds,
+            "endpoints_failing": len(services.chain.endpoint_problems()),
             "streams": len(services.candidacy.bound),
             "streams_missing": len(services.candidacy.problems),
         }

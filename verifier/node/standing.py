@@ -98,7 +98,7 @@ class Standing:
         """Why the chain would draw nobody with this bond. A bond that is fully reserved is only busy."""
         bond, amount, needed = self.bond, self.amount, needed or self.bond_needed
         if bond and bond.status == "TOMBSTONED":
-            return Problem("the operator is banned for good", "Unbond and withdraw what is left.")
+            return Problem("the operator is banned for good", "The chain releases no bond after a ban.")
         if bond and self.bond_in_effect < needed <= bond.active_bond:
             start = bond.effective_bond_epoch * self.hub.epoch_length_blocks
             detail = f"{amount(bond.active_bond)} is bonded, and takes effect at block {start}"

@@ -21,7 +21,7 @@ from verifier.node.history import check_history
 from verifier.node.journal.database import require_owner
 from verifier.node.journal.record import DutyRecord
 from verifier.node.journal.store import DISK_ERRORS, Journal
-from verifier.node.keys import Keyring
+from verifier.node.keys import Keyring, read_binding
 from verifier.node.metrics import Metrics
 from verifier.node.models import Engines, Models
 from verifier.node.services import Services
@@ -59,7 +59,7 @@ async def _reach(
     """A first start fails at once, since its settings are the likely cause. Later ones wait out an outage."""
 
     async def attempt() -> tuple[Block, Identity]:
-        block, binding = await chain.latest_block(), await chain.service_key(settings.operator)
+        block, binding = await chain.latest_block(), await read_binding(chain, settings.operator)
         return block, await keys.identify(settings, binding)
 
     if is_first_start:

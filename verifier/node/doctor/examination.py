@@ -10,7 +10,7 @@ from verifier.network.chain.sender import Sender
 from verifier.node.doctor import engine, network, operator
 from verifier.node.doctor.finding import Finding, Status, failed, passed, skipped
 from verifier.node.doctor.state import State, examine_state, read_state
-from verifier.node.keys import Keyring
+from verifier.node.keys import Keyring, read_binding
 from verifier.node.metrics import Metrics
 from verifier.node.settings import Settings
 from verifier.node.startup import connect_builders, connect_chain
@@ -38,7 +38,7 @@ async def examine(
         )
     names = {finding.id for finding in found}
     found += skipped("it needs a chain of our wire", *(name for name in _NEED_THE_WIRE if name not in names))
-    if settings.engine.kind == "vllm":
+    if not settings.engine.needs_weights:
         return found + skipped("the vLLM server has its own", "device", "kernels")
     return [*found, *engine.examine_device(settings)]
 
@@ -74,15 +74,14 @@ async def _on_chain(
 async def _as_operator(
     settings: Settings, chain: Chain, keys: Keyring | VerifierError, state: State
 ) -> list[Finding]:
-    binding = await chain.service_key(settings.operator)
     try:
+        binding = await read_binding(chain, settings.operator)
         if isinstance(keys, VerifierError):
             raise keys
         identity = await keys.identify(settings, binding)
     except BadInput as error:
         key = failed("key", error, "Check [key] and operator; see docs/keys.md.")
         return [key, *skipped("it needs the key", *_NEED_THE_KEY)]
-    assert binding
     sender = Sender(chain, identity.key, gas_price=settings.chain.gas_price)
     async with connect_builders(settings, chain, identity, Metrics()) as builders:
         return [
