@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from support.network import made_up_task, model, raw_server, redirect
+from verifier.devnet.builder import access
 from verifier.devnet.serving import self_signed
 from verifier.errors import InvalidEvidence
 from verifier.network.builders.directory import Builders
@@ -131,6 +132,19 @@ async def test_one_good_builder_is_enough(node, fault):
     _, fetched = await node.builders.first(node.addresses, whole_task(task.facts), delay=0.02)
     assert fetched.values == task.values
     assert node.addresses[2] not in dict(node.errors)
+
+
+@pytest.mark.parametrize(("lag", "window"), [(11, 20), (30, 20), (120, 604_800)])
+async def test_data_is_served_although_our_height_is_behind_the_builders(node, monkeypatch, lag, window):
+    async def height():
+        return node.net.height - lag
+
+    await node.step(lag)
+    task, _ = await node.select()
+    monkeypatch.setattr(access, "EXPIRY_WINDOW_BLOCKS", window)
+    monkeypatch.setattr(node.chain, "height", height)
+    _, fetched = await node.builders.call(node.addresses[0], whole_task(task.facts))
+    assert fetched.values == task.values
 
 
 async def test_preferred_builder_is_asked_alone_while_it_answers(node):

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,9 @@ from verifier.protocol.facts import TaskFacts
 from verifier.protocol.framing import digest
 from verifier.protocol.messages import ResultReceipt, VerifyCommit, commit_key
 
-EXPIRY_BLOCKS = 10  # a Builder accepts from 0 to at least 20 blocks ahead of its own height
+# A Builder accepts an expiry from its own height to at least 20 blocks ahead, and usually far more. Our
+# endpoints may be behind it, so these leads over our height are tried in turn.
+EXPIRY_LEADS = 10, 30, 600
 MAX_RANGE_BYTES, MIN_RANGE_BYTES = 8 << 20, 4 << 10
 UPLOAD_CHUNK_BYTES = MAX_REPLY_BYTES = 64 << 10
 ATTEMPTS = 3
@@ -74,6 +77,7 @@ class Ingress:
         self._height = height
         self._timeouts = timeouts
         self._range_bytes = MAX_RANGE_BYTES
+        self._leads = deque(EXPIRY_LEADS)  # the first is in use
 
     async def health(self) -> None:
         await self._call(lambda: self._channel.get("/healthz", MAX_REPLY_BYTES, self._timeouts.stall))
@@ -261,7 +265,7 @@ class Ingress:
             raise
 
     async def _sign(self, path: str, body_digest: bytes) -> nexus.TaskDataRequestAuthV1:
-        expiry_height = await self._height() + EXPIRY_BLOCKS
+        expiry_height = await self._height() + self._leads[0]
         identity = self._identity()
         auth = RequestAuth(
             chain_id=identity.chain_id,
@@ -278,8 +282,15 @@ class Ingress:
 
     async def _call(self, attempt: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
         async def classified() -> T:
+            lead = self._leads[0]
             with self._classified():
-                return await attempt()
+                try:
+                    return await attempt()
+                except ConnectError as error:
+                    # Requests that fail together move it on only once.
+                    if "NEXUS_DATA_EXPIRED" in str(error) and lead == self._leads[0]:
+                        self._leads.rotate(-1)
+                    raise
 
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: getattr(error, "advice", None) is Advice.RETRY),
