@@ -27,7 +27,7 @@ _MISTAKES = {
     "a misspelt setting": ("[duties]", "[duties]\nmax_at_riks = 2"),
     "a line that is not TOML": ("[metrics]", "[metrics]\nport 9464"),
     "a missing CA file": ("[chain]", '[chain]\nca_file = "nowhere.pem"'),
-    "a malformed endpoint": ("endpoints = [", 'endpoints = ["http://[", '),
+    "a malformed endpoint": ("endpoints = [", 'endpoints = ["http://127.0.0.1:99999", '),
 }
 _BUSY_PORT = "a busy metrics port"
 
@@ -58,7 +58,7 @@ class Mishaps:
         if node.disk:
             kinds.append(partial(self._for_a_while, "disk full", node.disk.full))
         if may_restart:
-            kinds += [self._restart] * 6 + [self._restart_slowly, self._restart_with_a_mistake] * 2
+            kinds += [self._restart] * 8 + [self._restart_slowly, self._restart_with_a_mistake] * 2
             kinds += [self._restart_without_writes, self._hang_up]
         order = in_shuffled_rounds(kinds, Random(self._random.random()))
         while not await holds_within(3 if may_restart else 40, stop.is_set):
@@ -125,7 +125,9 @@ class Mishaps:
         with _holding_the_port(node) if mistake == _BUSY_PORT else _editing(node, *_MISTAKES[mistake]):
             await node.start()
             await self._until_idle(node)
-        await self._stop_and_start(node)
+            node.send(signal.SIGTERM)  # with no duty open it may have refused to start, which is right
+            await self._expect(node, "did not stop", lambda: node.exit_code is not None)
+        await self._start(node)
 
     async def _restart_without_writes(self, node: NodeProcess) -> None:
         await self._kill(node)
@@ -133,8 +135,9 @@ class Mishaps:
         await node.start()
         with node.writes_failing():
             await self._until_idle(node)
-        await asyncio.sleep(5)
-        await self._stop_and_start(node)
+        if await holds_within(5, lambda: node.exit_code is not None):
+            await node.start()
+        node.may_end = False
 
     async def _hang_up(self, node: NodeProcess) -> None:
         self._note(node, "drain on SIGHUP")
@@ -148,15 +151,15 @@ class Mishaps:
 
     async def _until_idle(self, node: NodeProcess) -> None:
         """Nothing is mended while a duty is open, so a node that gives up early misses it."""
-        listed = self._net.chain.hub.node(node.address)
-        await self._net.blocks(self._net.params.verify_open_deadline_blocks)
-        await self._expect(node, "kept raising hands", lambda: not (listed.open_duties or listed.hands))
+        chain = self._net.chain
+        listed = chain.hub.node(node.address)
 
-    async def _stop_and_start(self, node: NodeProcess) -> None:
-        """With no duty open it may have refused to start at all, which is right."""
-        node.send(signal.SIGTERM)
-        await self._expect(node, "did not stop", lambda: node.exit_code is not None)
-        await self._start(node)
+        def is_idle() -> bool:
+            rounds = (chain.round(*seat) for seat in listed.open_duties.items())
+            return not listed.hands and all(node.address in round_.reveals for round_ in rounds)
+
+        await self._net.blocks(self._net.params.verify_open_deadline_blocks)
+        await self._expect(node, "kept raising hands", is_idle)
 
 
 @contextmanager
