@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
 from support.node import LONG, in_a_loop, rig
 from support.tasks import made_up_task, run_verifier
 from support.waiting import wait_until
 from verifier import Verifier
+from verifier.cli.app import app
 from verifier.engine.factory import vllm_factory
 from verifier.engine.interface import EngineConfig, Request, Sampling
 from verifier.engine.remote import vllm
@@ -79,6 +81,15 @@ def test_its_scores_are_our_own_engines(served, tiny_verifier):
     np.testing.assert_allclose(theirs.top_logprob, ours.top_logprob, atol=1e-3)
     assert (theirs.top_ids == ours.top_ids).all() and (theirs.rank == ours.rank).all()
     assert served.scorer.submit(replace(REQUEST, output=REQUEST.output[:0])).result().top_ids.shape == (0, 8)
+
+
+def test_bench_times_the_server_and_compares_its_values(server, tiny_profile, tmp_path):
+    tiny_profile.save(tmp_path)
+    options = "--workload", "chat", "--no-transformers", "--repeats", "1", "--concurrency", "2", "--json"
+    arguments = "bench", "--profile", str(tmp_path), "--device", "cpu", "--against", server.url, *options
+    report = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    assert report["rows"][0]["vllm"] > 0 and report["against"]["version"] == "0.10.2"
+    assert report["against"]["mean_difference"] < 0.05 and report["against"]["top_k_overlap"] > 0.9
 
 
 def test_the_emitted_token_wins_a_tie_and_then_the_lowest_id():

@@ -30,7 +30,8 @@ class HostOnly:
         scores = made_up_scores(request.output, request.top_k, self.info.vocab_size)
         top, ids = torch.from_numpy(scores.top_logprob), torch.from_numpy(scores.top_ids.astype(np.int32))
         probes = None if request.probe_ids is None else top[:, :1].expand(request.probe_ids.shape)
-        draws = torch.tensor([2.0, 1, 0, 0, 2, 0]).expand(len(top), -1) if request.sampling else None
+        sums = torch.tensor([2.0, 1, 0, 0, 0, 2, 0]).expand(len(top), -1)
+        draws = torch.cat([sums, top[:, :1] - top, ids], 1) if request.sampling else None
         reduced = Reduced(ids[:, 0], top[:, :1], top, ids, -top[:, 0], probes, draws)
         future.set_result(join([to_scores(reduced, request)]))
         return future
