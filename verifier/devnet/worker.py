@@ -101,7 +101,9 @@ class GeneratingWorker:
 
     def _load(self, folder: Path) -> Any:
         logging.disable_progress_bar()
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", use_safetensors=True)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto", use_safetensors=True, use_kernels=False
+        )
         model = model.to(self.device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         for module in model.modules():
             if type(module) is torch.nn.Linear and model.device.type == "cpu":
