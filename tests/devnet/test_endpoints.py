@@ -108,3 +108,15 @@ async def test_a_reset_chain_keeps_its_id_and_operators_but_no_block_or_task(net
     task_id = net.submit(modelless_task())
     net.step(50)
     assert (await net.settled(task_id)).effective.verdict == "PASS"
+
+
+async def test_a_later_page_must_be_read_at_the_height_of_the_first(net, http):
+    net.add_peer(), net.add_peer()
+    path = f"/TrueOpen/hub/v1/candidate_pool/snapshot/0x{net.chain.hub.pool.id.hex()}/members"
+    first = (await http.get(path, params={"page.limit": 1})).json()
+    later = {"page.page_token": first["page"]["next_page_token"]}
+    net.step()
+    assert (await http.get(path, params=later)).json()["code"] == 3
+    assert (await http.get(path, headers={HEIGHT: "3"})).json()["code"] == 3
+    second = (await http.get(path, params=later, headers={HEIGHT: "1"})).json()
+    assert [member["slot"] for member in first["members"] + second["members"]] == [0, 1]

@@ -129,8 +129,9 @@ def test_clean_duties_forgive_a_jail_and_three_jails_ban_for_good():
         counts.append(world.jails()[0])
     assert counts == [1, 1, 0, 1, 2, 2, 3]
     assert world.names[0] not in world.announce().eligible
-    with pytest.raises(Refused, match="tombstoned"):
-        bonds.top_up(world.hub, world.names[0], 1)
+    assert not world.nodes[0].is_active
+    with pytest.raises(Refused, match="not found"):
+        bonds.unbond(world.hub, world.names[0], 1)
 
 
 def test_an_excused_duty_clears_a_jail_too():

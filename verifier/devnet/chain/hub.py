@@ -74,6 +74,16 @@ class Node(Participant):
     liabilities: dict[Seat, int] = field(default_factory=dict)  # until the Task settles
 
     @property
+    def is_active(self) -> bool:
+        """A ban revokes the key."""
+        return super().is_active and not self.banned
+
+    @property
+    def is_retired(self) -> bool:
+        """It has withdrawn its whole bond, or is banned and has no Task left. Only its bond's row remains."""
+        return self.exited or (self.banned and not (self.liabilities or self.hands))
+
+    @property
     def reserved(self) -> int:
         return sum(self.liabilities.values())
 
@@ -161,9 +171,8 @@ class Hub:
         return found(self.nodes.get(operator), f"cortex node {operator}")
 
     def living_node(self, operator: str) -> Node:
-        """An operator that has withdrawn its whole bond keeps only its bond's row."""
         node = self.node(operator)
-        return found(None if node.exited else node, f"cortex node {operator}")
+        return found(None if node.is_retired else node, f"cortex node {operator}")
 
     def enrol(self, operator: str, service_pubkey: bytes, bond: int) -> Node:
         """As in a genesis file: bonded, in the pool and declared for every model, all at once."""
@@ -210,7 +219,6 @@ class Hub:
         support, bond = self.fresh_support(node, model_id), self.effective_bond(node)
         return (
             node.is_active
-            and not node.banned
             and support is not None
             and support.verification
             and bond >= self.params.service_bond_min_initial

@@ -135,7 +135,7 @@ def model(chain: Chain, model_id: bytes) -> Json:
 
 
 def models(chain: Chain, page_token: bytes = b"", limit: int = 0) -> Json:
-    ids, page = paged([(one, one) for one in sorted(chain.hub.models)], page_token, limit)
+    ids, page = paged([(one, one) for one in sorted(chain.hub.models)], page_token, limit, chain.height)
     return {"models": [model(chain, model_id)["model"] for model_id in ids], "page": page}
 
 
@@ -200,7 +200,7 @@ def unbondings(chain: Chain, operator: str, status: int, page_token: bytes = b""
     listed = [
         one for one in (node.unbondings if node else ()) if (chain.height >= one.mature_height) == mature
     ]
-    rows, page = paged(sorted({entry.id: entry for entry in listed}.items()), page_token, limit)
+    rows, page = paged(sorted({entry.id: entry for entry in listed}.items()), page_token, limit, chain.height)
     entries = [
         {
             "unbonding_id": entry.id,
@@ -264,5 +264,5 @@ def pool_members(chain: Chain, snapshot_id: bytes, page_token: bytes = b"", limi
     pool = chain.hub.pool
     demand(snapshot_id == pool.id, "candidate pool snapshot not found", Missing)
     rows = [(u32(node.slot), node) for node in chain.hub.nodes.values() if node.operator in pool.members]
-    nodes, page = paged(rows, page_token, limit)
+    nodes, page = paged(rows, page_token, limit, chain.height)
     return {"members": [pool_member(node) for node in nodes], "page": page}

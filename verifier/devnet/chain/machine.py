@@ -180,7 +180,8 @@ class Chain:
     def _demand_assignable(self, verifiers: Sequence[str] | None, excluded: set[str]) -> None:
         demand(len(set(verifiers or ())) == len(verifiers or ()), "a Verifier is named twice")
         for operator in verifiers or ():
-            demand(not self.hub.living_node(operator).banned, f"{operator} is tombstoned")
+            demand(not self.hub.node(operator).banned, f"{operator} is tombstoned")
+            self.hub.living_node(operator)
             demand(operator not in excluded, f"{operator} has already had a part in this Task")
 
     def _open(self, round_: Round, excluded: set[str], verifiers: Sequence[str] | None) -> None:

@@ -12,12 +12,14 @@ from starlette.routing import Route
 
 from verifier.devnet.chain import cosmos_views, hub_views, params_views, round_views, spelling, task_views
 from verifier.devnet.chain.endpoints import USER, Endpoint
+from verifier.devnet.chain.machine import Chain
 from verifier.devnet.chain.rules import Missing, Refused, TooEarly, Unimplemented, demand
 from verifier.devnet.chain.spelling import InvalidArgument, Json
 
 MAX_BODY_BYTES = 1 << 20
 _TASK, _HUB, _TX = "/TrueOpen/task/v1", "/TrueOpen/hub/v1", "/cosmos/tx/v1beta1"
 _ONE, _BLOCKS = _TASK + "/task/{task_id}", "/cosmos/base/tendermint/v1beta1/blocks"
+_HEIGHT = "x-cosmos-block-height"  # of the state that an answer shows, or that a request asks for
 View = Callable[..., Json]
 
 # A view names what it takes: `chain`, `endpoint`, or a field of the path, the query string or the body.
@@ -94,7 +96,7 @@ async def read_body(request: Request) -> Json:
 
 def reply(body: Json, status: int = 200, height: int | None = None) -> Response:
     content = json.dumps(body, default=spelling.prefixed, separators=(",", ":"))
-    headers = {} if height is None else {"x-cosmos-block-height": str(height)}
+    headers = {} if height is None else {_HEIGHT: str(height)}
     return Response(content, status, headers, "application/json")
 
 
@@ -106,6 +108,15 @@ def refuse(refusal: Refused, height: int | None = None) -> Response:
 def _is_let_in(endpoint: Endpoint, request: Request) -> bool:
     expected = f"Basic {spelling.base64(f'{USER}:{endpoint.password}'.encode())}"
     return endpoint.password is None or request.headers.get("authorization") == expected
+
+
+def _state_at(endpoint: Endpoint, latest: Chain, height: int) -> Chain:
+    history = endpoint.history
+    past = history.behind(history.behind(0).height - height)
+    demand(
+        past.height == height <= latest.height, f"failed to load state at height {height}", InvalidArgument
+    )
+    return past
 
 
 def _route(endpoint: Endpoint, path: str, view: View, method: str) -> Route:
@@ -123,6 +134,8 @@ def _route(endpoint: Endpoint, path: str, view: View, method: str) -> Route:
         chain = endpoint.history.behind(endpoint.lag_blocks)
         claimed = max(1, chain.height + endpoint.height_offset)
         try:
+            if asked := spelling.read_number(request.headers.get(_HEIGHT, "0")):
+                chain, claimed = _state_at(endpoint, chain, asked), asked
             sent = await read_body(request) if method == "POST" else request.query_params
             texts = {name.removeprefix("page."): text for name, text in sent.items()} | request.path_params
             given = {name: _READERS.get(name, str)(str(texts[name])) for name in parameters if name in texts}

@@ -111,7 +111,7 @@ def result_receipt(chain: Chain, task_id: bytes, verify_round: int, operator: st
 def reports(chain: Chain, task_id: bytes, verify_round: int, page_token: bytes = b"", limit: int = 0) -> Json:
     round_ = chain.round(task_id, verify_round)
     senders = [(u32(place), one) for place, one in enumerate(round_.selected) if one in round_.reports]
-    rows, page = paged(senders, page_token, limit)
+    rows, page = paged(senders, page_token, limit, chain.height)
 
     def state(operator: str) -> Json:
         report, duty = round_.reports[operator], (round_.facts.chain_id, task_id, verify_round, operator)
@@ -131,7 +131,9 @@ def value_evidence(
 ) -> Json:
     round_ = chain.round(task_id, verify_round)
     proofs = sorted(round_.contradicted.get(operator, {}).items())
-    rows, page = paged([(u64(position), proof) for position, proof in proofs], page_token, limit)
+    rows, page = paged(
+        [(u64(position), proof) for position, proof in proofs], page_token, limit, chain.height
+    )
     receipts = [
         {
             **_scope(round_),

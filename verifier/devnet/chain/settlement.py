@@ -37,7 +37,9 @@ def _jail(hub: Hub, node: Node, slash: int) -> None:
         node.lower_bond(slash)
     node.jail_count += 1
     node.clean_duties = 0
-    node.banned |= node.jail_count >= hub.params.tombstone_jail_count_threshold
+    if not node.banned and node.jail_count >= hub.params.tombstone_jail_count_threshold:
+        node.banned = True
+        hub.announce_key(node)
 
 
 def _credit(hub: Hub, node: Node, round_: Round, *, is_paid: bool) -> None:

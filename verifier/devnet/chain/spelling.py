@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from verifier.devnet.chain.rules import Refused
 from verifier.protocol.addresses import address_bytes
+from verifier.protocol.framing import u64
 
 Json = dict[str, Any]  # any bytes left in it are hashes, which the gateway writes with `prefixed`
 Item = TypeVar("Item")
@@ -68,9 +69,13 @@ def read_address(text: str) -> str:
     return text
 
 
-def paged(rows: Sequence[tuple[bytes, Item]], token: bytes, limit: int) -> tuple[list[Item], Json]:
-    """One page of rows that ascend by key. The token is the next page's first key."""
-    rest = [row for row in rows if row[0] >= token]
+def paged(
+    rows: Sequence[tuple[bytes, Item]], token: bytes, limit: int, height: int
+) -> tuple[list[Item], Json]:
+    """One page of rows that ascend by key. A token holds the first page's height and the next page's key."""
+    if token and token[:8] != u64(height):
+        raise InvalidArgument("the page token is of another height")
+    rest = [row for row in rows if row[0] >= token[8:]]
     limit = min(limit or DEFAULT_PAGE_LIMIT, DEFAULT_PAGE_LIMIT)
-    following = rest[limit][0] if len(rest) > limit else b""
+    following = u64(height) + rest[limit][0] if len(rest) > limit else b""
     return [item for _, item in rest[:limit]], {"next_page_token": base64(following)}

@@ -13,7 +13,6 @@ def declare(hub: Hub, operator: str, model_id: bytes, *, inference: bool, verifi
     found(hub.models.get(model_id), f"model 0x{model_id.hex()}")
     demand(inference or verification, "at least one capability is required")
     demand(node.is_active, "service key is not active")
-    demand(not node.banned, "operator is tombstoned")
     bond = hub.effective_bond(node)
     demand(bond >= least, f"effective service bond {bond} is below the model's support_min_stake {least}")
     known = hub.fresh_support(node, model_id)

@@ -242,7 +242,9 @@ def active_tasks(
     duties = node.open_duties if node else {}
     breaks = endpoint.faults.round_2_breaks_active_tasks and 2 in duties.values()
     demand(not breaks, "active task index does not match the verifier assignment")
-    rows, page = paged([(one, row) for one in sorted(duties) if (row := chain.find(one))], page_token, limit)
+    rows, page = paged(
+        [(one, row) for one in sorted(duties) if (row := chain.find(one))], page_token, limit, chain.height
+    )
     listed = [
         {
             "task_id": row.facts.task_id,
