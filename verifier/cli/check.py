@@ -20,7 +20,7 @@ from verifier.cli.common import (
     show_table,
     wrapped,
 )
-from verifier.cli.engines import Engine, RayAddress, Replicas, Scales, WeightMemory, chosen_engine
+from verifier.cli.engines import Engine, EngineUrl, RayAddress, Replicas, Scales, WeightMemory, chosen_engine
 from verifier.errors import BadInput
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ FailOn = Annotated[
 
 @contextmanager
 def opened_checker(
-    profile: str | None, model: str | None, device: str | None, *engine: Any, **loading: Any
+    profile: str | None, model: str | None, place: tuple[Any, ...], loading: dict[str, Any]
 ) -> Iterator["Checker"]:
-    """`engine` are the arguments of `chosen_engine`, and `loading` those of `Verifier`."""
+    """`place` holds the arguments of `chosen_engine`, and `loading` those of `Verifier`."""
     from verifier.task.pipeline import Verifier
     from verifier.task.transcripts.check import Checker, chosen_model
 
@@ -60,9 +60,7 @@ def opened_checker(
         profile = DEFAULT_PROFILE
         note(f"Checking against {profile}. Name another model with --profile or --model.")
     chosen, folder, is_stand_in = chosen_model(profile, model)
-    with Verifier(
-        chosen, model_dir=folder, device=device, engine=chosen_engine(chosen, *engine), **loading
-    ) as verifier:
+    with Verifier(chosen, model_dir=folder, engine=chosen_engine(chosen, *place), **loading) as verifier:
         yield Checker(verifier, with_verdict=not is_stand_in)
 
 
@@ -156,6 +154,7 @@ def check(
     weight_memory: WeightMemory = None,
     fp8_scales: Scales = "stored",
     engine: Engine = None,
+    engine_url: EngineUrl = None,
     ray_address: RayAddress = None,
     replicas: Replicas = None,
     as_json: Json = False,
@@ -167,17 +166,10 @@ def check(
     from verifier.progress import progress
     from verifier.task.transcripts.reading import file_size
 
+    place = engine, ray_address, replicas, engine_url
+    loading = {"device": device, "weight_memory": weight_memory, "fp8_scales": fp8_scales}
     sizes = [file_size(file) for file in files]
-    with opened_checker(
-        profile,
-        model,
-        device,
-        engine,
-        ray_address,
-        replicas,
-        weight_memory=weight_memory,
-        fp8_scales=fp8_scales,
-    ) as checker:
+    with opened_checker(profile, model, place, loading) as checker:
         ending = Ending(checker, report, show_text, fail_on)
         size = None if None in sizes else sum(filter(None, sizes))
         with progress("Checking", size, in_bytes=True, shown=not sys.stdout.isatty()) as advance:

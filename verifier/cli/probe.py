@@ -13,7 +13,7 @@ import typer
 
 from verifier.cli.check import Ending, FailOn, Model, ReportFile, ShowText, opened_checker
 from verifier.cli.common import Device, Json, OptionalProfile, emit, note
-from verifier.cli.engines import Engine, RayAddress, Replicas, Scales, WeightMemory
+from verifier.cli.engines import Engine, EngineUrl, RayAddress, Replicas, Scales, WeightMemory
 from verifier.errors import BadInput
 
 KEY_VARIABLE = "VERIFIER_API_KEY"
@@ -71,6 +71,7 @@ def probe(
     weight_memory: WeightMemory = None,
     fp8_scales: Scales = "stored",
     engine: Engine = None,
+    engine_url: EngineUrl = None,
     ray_address: RayAddress = None,
     replicas: Replicas = None,
     as_json: Json = False,
@@ -82,6 +83,8 @@ def probe(
     from verifier.task.probe.endpoint import Endpoint
     from verifier.task.probe.run import Probe
 
+    place = engine, ray_address, replicas, engine_url
+    loading = {"device": device, "weight_memory": weight_memory, "fp8_scales": fp8_scales}
     with ExitStack() as stack:
         endpoint = Endpoint(url, _key(key_env), timeout=timeout, requests_a_minute=rate, on_wait=note)
         stack.enter_context(closing(endpoint))
@@ -91,18 +94,7 @@ def probe(
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"cannot write the pairs to {path}; choose another file with --out")
-        checker = stack.enter_context(
-            opened_checker(
-                profile,
-                model,
-                device,
-                engine,
-                ray_address,
-                replicas,
-                weight_memory=weight_memory,
-                fp8_scales=fp8_scales,
-            )
-        )
+        checker = stack.enter_context(opened_checker(profile, model, place, loading))
         ending = Ending(checker, report, show_text, fail_on)
         run = Probe(endpoint, checker, served_model, budget=budget, answers=answers, is_chat=not completions)
         note(f"Loading {checker.verifier.model.name}, to question {run.provider}.")

@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 
 from verifier.engine.device import upload
-from verifier.engine.interface import Draws, Floats, Request, Sampling
+from verifier.engine.interface import GREEDY_BELOW, Draws, Floats, Request, Sampling
 from verifier_kernels.operations import Operations
 
-GREEDY_BELOW = 1e-5  # vLLM's threshold
 SLOW_PATH_LOGITS = 1 << 25  # in float32 at once
 MOST_RANKED = 256  # `rank_logits` finds one token at a time, so beyond this a sort is faster
 
