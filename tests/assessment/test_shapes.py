@@ -103,6 +103,26 @@ def test_messages_and_text_alone_are_judged_as_far_as_they_go(calibrated, pair):
         ]
 
 
+def test_a_stream_that_held_tokens_back_for_a_stop_string_is_not_rejected(calibrated, pair):
+    """As llama.cpp sends it: the two tokens that begin the stop string have no entries."""
+    (choice,) = (response := copy.deepcopy(pair["response"]))["choices"]
+    text, rows = choice["message"]["content"], choice["logprobs"]["content"]
+    choice["logprobs"]["content"] = [*rows[:17], rows[19] | {"token": ""}]
+    choice["finish_reason"], request = "stop", pair["request"] | {"stop": text[17:]}
+    assert (
+        statuses(judged(calibrated, {"request": request, "response": chunks_of(response)}))["text"] == "pass"
+    )
+
+
+def test_a_server_may_continue_the_assistants_last_message_unasked_and_echo_it(calibrated, pair):
+    (choice,) = (response := copy.deepcopy(pair["response"]))["choices"]
+    del choice["logprobs"]["content"][:4]
+    response["usage"] = {"prompt_tokens": response["usage"]["prompt_tokens"] + 4, "completion_tokens": 16}
+    begun = {"role": "assistant", "content": choice["message"]["content"][:4]}
+    request = pair["request"] | {"messages": [*pair["request"]["messages"], begun], "max_tokens": 16}
+    assert judged(calibrated, {"request": request, "response": response})["decision"] == "approved"
+
+
 def test_each_choice_is_judged_and_the_bill_is_for_all(tiny, calibrated):
     first, second = (Server(tiny.folder, noise=n).pair(seed=n, temperature=1, n=2) for n in (0, 1))
     response = first["response"]
@@ -183,6 +203,7 @@ def test_a_broken_first_line_loses_no_other(calibrated, pair, tmp_path, first):
         (lambda pair: json.dumps(pair).encode("utf-16"), "not UTF-8"),
         (lambda pair: b"prompt,answer", "not one whole JSON object"),
         (lambda pair: b"[" * 5000, "not one whole JSON object"),
+        (lambda pair: b"```json", "Markdown fence"),
         (lambda pair: b"", "no transcripts"),
     ],
 )

@@ -183,7 +183,8 @@ class Assessor:
             findings.append(replayed.finding())
             evidence["exactness"] = replayed.exactness()
         else:
-            absent = "no token was scored" if claim.sampling else "the sampling settings are not stated"
+            absent = "this engine cannot follow the settings" if scores else "no token was scored"
+            absent = absent if claim.sampling else "the sampling settings are not stated"
             findings += _unchecked("sampling", absent), _unchecked("seed", absent)
         if claim.values is None:
             findings.append(_unchecked("claims", "no claimed logprobs are available"))

@@ -185,14 +185,15 @@ def _thinness(claimed: Values, listing: Listing | None, width: int) -> str | Non
 def claims_finding(claimed: Values, listing: Listing | None, width: int, vocab_size: int) -> Finding:
     """Whether the rows are complete, and could have come from any softmax."""
     listed, own = claimed.top_logprob_fp / SCALE, claimed.logprob_fp / SCALE
-    is_emitted = (claimed.top_ids == claimed.token_ids[:, None]) & (listing.named if listing else True)
+    named = listing.named if listing else True
+    is_emitted = claimed.top_ids == claimed.token_ids[:, None]
     unlisted = np.where(is_emitted.any(axis=1), -np.inf, own)
     mass = np.exp(listed.clip(max=1)).sum(axis=1) + np.exp(unlisted.clip(max=1))
     impossible = claimed.finite & (
         (mass > 1 + ROUNDING)
         | (np.maximum(own, listed.max(axis=1, initial=-np.inf)) > 1e-3)
         | (is_emitted & (np.abs(listed - own[:, None]) > ROUNDING)).any(axis=1)
-        | (claimed.top_ids >= vocab_size).any(axis=1)
+        | ((claimed.top_ids >= vocab_size) & named).any(axis=1)
     )
     wrong = np.flatnonzero(
         impossible if impossible.any() else ~claimed.finite & (~listing.silent if listing else True)

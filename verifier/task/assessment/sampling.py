@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verifier.engine.interface import Draws, Sampling, Scores
+from verifier.engine.interface import GREEDY_BELOW, Draws, Sampling, Scores
 from verifier.protocol.layouts import Array
 from verifier.protocol.values import SCALE, Values
 from verifier.task.assessment.bounds import REJECTING_TESTS, Bounds
 from verifier.task.assessment.claim import Leeway
 from verifier.task.assessment.record import Finding, Status, graded, worst
 
-GREEDY_BELOW = 1e-5  # vLLM's threshold
 FLATTENING = 0.15  # the bet: to this model, another model's tokens look drawn from p ** 0.85
 MAX_PAYOUT = 2.0  # nats, at one position
 REVIEW_EVIDENCE, VARIETY_EVIDENCE = math.log(5), math.log(50)

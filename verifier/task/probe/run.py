@@ -5,7 +5,7 @@ from random import Random, SystemRandom
 from typing import Any
 
 from verifier.errors import BadInput, Unavailable
-from verifier.task.assessment.record import Decision, Status
+from verifier.task.assessment.record import Decision
 from verifier.task.probe.endpoint import Endpoint, Refusal
 from verifier.task.probe.features import Features
 from verifier.task.probe.questions import fresh_question
@@ -127,10 +127,8 @@ class Probe:
         gives["logprobs"] = max(gives["logprobs"], claim.values.top_k if claim.values else 0)
         if "seed" in self._features.refused:
             gives["seed"] = False
-        elif claim.seed is not None and gives["seed"] is None:
-            # A server that ignores seeds is not held to them again. One that replayed once stays held.
-            (replay,) = (finding for finding in result["findings"] if finding["id"] == "seed")
-            gives["seed"] = replay["status"] != Status.UNCHECKED and replay["statistic"] is not None
+        elif claim.seed is not None:  # once a seed does not replay, no more are sent
+            gives["seed"] = any(f["id"] == "seed" and f["statistic"] is not None for f in result["findings"])
 
     def describe(self) -> dict[str, Any]:
         return {

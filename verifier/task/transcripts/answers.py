@@ -204,7 +204,7 @@ class _Response(Lenient):
                 message=message.beside_the_text() if message else None,
                 finish_reason=choice.finish_reason,
                 prompt_ids=choice.prompt_token_ids or self.prompt_token_ids,
-                token_ids=choice.token_ids,
+                token_ids=[row.emitted.id or 0 for row in rows] or choice.token_ids,
                 rows=rows or choice.logprobs.rows(),
                 usage=self.billed(),
                 index=place if choice.index is None else choice.index,

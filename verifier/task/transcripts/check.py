@@ -15,6 +15,7 @@ from verifier.models.folder import download
 from verifier.models.profiles import ModelProfile, bundled_names, load_profile
 from verifier.protocol.judgment import Verdict, judge
 from verifier.protocol.profile import REPO_ID
+from verifier.protocol.summary import MetricSummary
 from verifier.task.assessment.record import Assessment, Decision, Grade
 from verifier.task.pipeline import Verifier
 from verifier.task.transcripts.providers import Provider
@@ -108,20 +109,24 @@ class Checker:
             else:
                 yield self._judge(item, result | {"provider": labels.provider})
 
+    def _verdict(self, scored: Scored, summary: MetricSummary | None) -> Verdict | None:
+        """The protocol's verdict is for what a Worker could commit: K raw logprobs at every token."""
+        profile, claim = self.verifier.model.profile, scored.examined.claim
+        if not (
+            self._with_verdict and summary and claim.values and claim.values.top_k == profile.required_top_k
+        ):
+            return None
+        is_whole = scored.whole_rows[: len(claim.emitted)].all()
+        if not (is_whole and self.verifier.assessor.reads_as_raw(scored.examined, scored.scores)):
+            return None
+        verdict = judge(summary, profile.metrics, profile.verification_thresholds)
+        return None if claim.is_guess and verdict != Verdict.PASS else verdict
+
     def _judge(self, item: Scored, result: dict[str, Any]) -> dict[str, Any]:
         profile, assessor = self.verifier.model.profile, self.verifier.assessor
         scored, assessment = item.assessed(assessor)
-        summary, claim, verdict = scored.summary(profile.metrics), scored.examined.claim, None
-        # The protocol's verdict is for what a Worker could commit: K raw logprobs at every token.
-        if (
-            self._with_verdict
-            and summary
-            and claim.values
-            and claim.values.top_k == profile.required_top_k
-            and scored.whole_rows[: len(claim.emitted)].all()
-            and assessor.reads_as_raw(scored.examined, scored.scores)
-        ):
-            verdict = judge(summary, profile.metrics, profile.verification_thresholds)
+        summary = scored.summary(profile.metrics)
+        if verdict := self._verdict(scored, summary):
             self._tallies["verdicts"][verdict] += 1
         self._tallies["decisions"][assessment.decision] += 1
         self._tallies["grades"][assessment.grade] += 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from verifier.task.assessment.claim import Claim, Listing
 from verifier.task.assessment.servers import UNDERFLOW
 from verifier.task.transcripts.answers import Entry, Row
 
-FILLER = -1e4  # the logprob of an entry that is not there
+FILLER, NO_ID = -1e4, 2**31  # the logprob of an entry that is not there, and the first id that is no token's
 _BROKEN = "\ufffd"
 
 
@@ -104,7 +105,7 @@ def listed_values(
     """`rows` and `silent` have an item for each token. The emitted token comes first among its equals."""
     count, width = len(tokens), min(top_k, max((len(row.listed) for row in rows if row), default=0))
     own, excused = np.full(count, np.nan), np.array(silent, bool)
-    ids, logprobs = np.zeros((count, width), np.int64), np.full((count, width), FILLER)
+    ids, logprobs = np.tile(NO_ID + np.arange(width), (count, 1)), np.full((count, width), FILLER)
     present, named = np.zeros((count, width), bool), np.zeros((count, width), bool)
     unnamed, before = {}, b""
     for place, (token, row) in enumerate(zip(tokens, rows, strict=True)):
@@ -150,9 +151,9 @@ def listed_values(
 def with_names_from_our_list(claim: Claim, scores: Scores) -> tuple[Claim, Scores]:
     """An entry that could be several tokens is taken for the best free one of them in our own list."""
     values, listing = claim.values, claim.listing
-    if not (values and listing and listing.candidates and scores.probe_logprob is not None):
+    if not (values and listing and listing.candidates):
         return claim, scores
-    ids, named, probes = values.top_ids.copy(), listing.named.copy(), scores.probe_logprob.copy()
+    ids, named, probes = values.top_ids.copy(), listing.named.copy(), copy(scores.probe_logprob)
     first = len(values) - len(scores.logprob)
     for (place, column), whose in listing.candidates.items():
         if place < first:
@@ -162,7 +163,8 @@ def with_names_from_our_list(claim: Claim, scores: Scores) -> tuple[Claim, Score
             at := next((n for n, id in enumerate(ours) if id in whose and id not in taken), None)
         ) is not None:
             ids[place, column], named[place, column] = ours[at], True
-            probes[place - first, column] = scores.top_logprob[place - first, at]
+            if probes is not None:
+                probes[place - first, column] = scores.top_logprob[place - first, at]
     listing = replace(listing, named=named, candidates={})
     return replace(claim, values=replace(values, top_ids=ids), listing=listing), replace(
         scores, probe_logprob=probes

@@ -9,7 +9,7 @@ from typing import Any
 from verifier.task.assessment.bounds import Bounds
 from verifier.task.assessment.claim import Claim
 from verifier.task.assessment.logprobs import MIN_WIDTH
-from verifier.task.assessment.pool import WorkerRecord
+from verifier.task.assessment.pool import REVIEW_EVIDENCE, WorkerRecord
 from verifier.task.assessment.record import Assessment, Decision, Status
 
 # In nats: between 4-bit copies of SmolLM2-135M and its larger sibling. docs/check.md has the measurements.
@@ -41,6 +41,7 @@ ADVICE = {
     "ids": 'Ask for token ids, with "return_token_ids": true: usage does not bear out our guess.',
     "request": "Save each request and response whole, with the temperature, the limit and the finish reason.",
     "grammar": "Add answers without a schema, a forced tool or another constraint.",
+    "seed": "If the server ignores seeds, or draws in a way of its own, leave the seed out of your requests.",
     "bounds": "Fit bounds to this model with `verifier profile calibrate`. Until then, none can reject.",
     "precision": "Ask which precision it runs: 8-bit weights look like this, and so may an unusual engine.",
     "ask": "Send the provider a report (--report), and ask about the findings above.",
@@ -57,6 +58,8 @@ def _lacks(claim: Claim, assessment: Assessment) -> str | None:
         return "ids" if claim.usage else "usage"
     if claim.is_constrained:
         return "grammar"
+    if any(f.id == "seed" and f.status == Status.REVIEW and f.statistic is None for f in assessment.findings):
+        return "seed"
     return "request" if unchecked & {"text", "prompt", "length", "sampling"} else None
 
 
@@ -150,6 +153,11 @@ class Provider:
             reasons.append(
                 f"Its logprobs differ from this model's by {error:.3f} nats, at the median. "
                 f"{whose} stay below {bounds.model.review:.3f}."
+            )
+        if (replays := record.replays).evidence >= REVIEW_EVIDENCE:
+            reasons.append(
+                f"Only {replays.exact:,} of {replays.tokens:,} greedy or seeded tokens are the very ones "
+                "that this model gives, which is too few for honest noise."
             )
         if conclusion == Conclusion.ANOTHER_MODEL and self._is_blind:
             reasons.append("Without lists of logprobs, a quantised copy cannot be told from another model.")

@@ -30,6 +30,8 @@ class Line:
 
 
 def _parse(text: str) -> object:
+    if text.startswith(("```", "//", "/*", "#")):
+        return BadInput("it is a comment or a Markdown fence, which JSON does not have")
     try:
         return from_json(text.encode(), cache_strings="keys")
     except UnicodeEncodeError:

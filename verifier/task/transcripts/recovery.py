@@ -9,7 +9,7 @@ from verifier.task.assessment import servers
 from verifier.task.transcripts.answers import Answer, Row
 from verifier.task.transcripts.names import Names, ends_inside_character
 
-MAX_TAIL_BYTES = 64  # of the text before a stop string, that llama.cpp's entries may lack
+MAX_TAIL_BYTES = 16  # of the text before a stop string, that llama.cpp's entries may lack
 
 
 @dataclass(repr=False)
@@ -51,28 +51,26 @@ def _given(ids: list[int], rows: list[Row], tokenizer: Tokenizer) -> Output:
     return output
 
 
-def _by_id(rows: list[Row], names: Names, tokenizer: Tokenizer) -> Output | None:
-    """llama.cpp shows nothing for a token that ends inside a character, and adds its bytes to the next."""
-    output, vocabulary, ahead = (
-        Output(),
-        tokenizer.vocabulary,
-        0,
-    )  # bytes that are held back for a stop string
+def _by_id(rows: list[Row], names: Names, tokenizer: Tokenizer, *, may_stop_early: bool) -> Output | None:
+    """llama.cpp holds back a token that ends inside a character or may begin a stop string.
+
+    Its bytes are added to the next entry that is sent. Its own entry may be empty, or absent.
+    """
+    output, vocabulary = Output(), tokenizer.vocabulary
+    held = 0  # bytes of the tokens so far that no entry has shown
     for row in rows:
         id, shown = row.emitted.id, names.spelling(row.emitted)
         assert id is not None
         piece = vocabulary[id]
         if shown is not None and id not in vocabulary.special:
-            ahead += len(piece) - len(shown)
-            if (
-                ahead < 0
-                and shown.endswith(piece)
-                and not (lost := shown[: -len(piece) or None][ahead:]).isascii()
-            ):
-                if (ids := vocabulary.split(lost)) is None:
+            if may_stop_early and row is rows[-1] and not shown.endswith(piece):
+                break  # it completed the stop string, and we cannot know what came between
+            held += len(piece) - len(shown)
+            if held < 0 and shown.endswith(piece):
+                if (ids := vocabulary.split(shown.removesuffix(piece)[held:])) is None:
                     return None
                 output.guess(ids)
-            ahead = max(ahead, 0)
+            held = max(held, 0)
         output.add(id, row)
     return output
 
@@ -140,27 +138,27 @@ def _from_text(answer: Answer, prompt: list[int], tokenizer: Tokenizer) -> Outpu
 def _with_tail(output: Output, text: str, tokenizer: Tokenizer) -> None:
     """llama.cpp drops the entry of a token that holds a stop string, although the text has its beginning."""
     shown, whole = tokenizer.backend.decode(output.ids).encode(), text.encode()
-    if whole.startswith(shown) and len(whole) - len(shown) <= MAX_TAIL_BYTES:
+    if whole.startswith(shown) and whole[len(shown) :].strip() and len(whole) - len(shown) <= MAX_TAIL_BYTES:
         output.guess(tokenizer.vocabulary.split(whole[len(shown) :]) or [])
 
 
 def recover(
     answer: Answer, names: Names, prompt: list[int], tokenizer: Tokenizer, *, may_stop_early: bool
 ) -> Output:
-    """`may_stop_early` says that the request has stop strings."""
+    """`may_stop_early` says that one of the request's stop strings may have ended it."""
     rows, text = answer.rows, answer.text or ""
     if answer.token_ids is not None:
         return _given(answer.token_ids, rows, tokenizer)
     output = None
     if rows and all(row.emitted.id is not None for row in rows):
-        output = _by_id(rows, names, tokenizer)
+        output = _by_id(rows, names, tokenizer, may_stop_early=may_stop_early)
     elif rows and all(row.emitted[1:] != (None, None, None) for row in rows):
         output = _by_name(rows, names, tokenizer, text.encode())
     if output is None:
         if answer.text is None:
             raise BadInput("the response has neither text nor token ids")
         return _from_text(answer, prompt, tokenizer)
-    if may_stop_early:
+    if may_stop_early and not {*output.ids[-1:]} & {*tokenizer.end_token_ids}:
         _with_tail(output, text, tokenizer)
     if answer.message and (answer.message.reasoning.strip() or answer.message.calls):
         # Some servers give entries for the content alone, and the model saw more than those.
