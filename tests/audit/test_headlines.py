@@ -61,7 +61,8 @@ def test_a_forged_task_that_passed_leads_with_the_finding_and_its_figure(forged,
     ran = command("audit", forged.folder, "--task", forged.task_dir, "--out", tmp_path / "d.md")
     assert ran.code == 0  # the receipt holds
     assert ran.out.startswith("Rejected by the assessment.")
-    figure = "seed: the seed draws other tokens (measured 41.5; passes up to 3; fails above 9; worst positions 2, 4"
+    figure = "seed: the seed draws other tokens (measured 41.5; passes up to 3; fails above 9; "
+    figure += "worst positions 2, 4"
     assert figure in ran.out.partition("\n\n")[0]
     assert re.search(r"## Verdict\s+\*\*Rejected by the assessment", (tmp_path / "d.md").read_text())
     assert json.loads((tmp_path / "d.json").read_text())["headlines"][0]["tone"] == "bad"

@@ -69,7 +69,11 @@ PARSERS = {  # the parser, its limit, and JSON with a place for the filling
         bundles.MAX_MANIFEST_BYTES,
         b'{"artifacts":%s}',
     ),
-    "chain": (partial(endpoint.parse, kind=chain._Page[views.Report]), endpoint.MAX_ANSWER_BYTES, b'{"reports":%s}'),
+    "chain": (
+        partial(endpoint.parse, kind=chain._Page[views.Report]),
+        endpoint.MAX_ANSWER_BYTES,
+        b'{"reports":%s}',
+    ),
     "chain view": (
         partial(endpoint.parse, kind=views.ResultReceiptState),
         endpoint.MAX_ANSWER_BYTES,
