@@ -329,6 +329,29 @@ async def test_pages_are_followed_but_not_for_ever():
         await endpoints.chain.active_tasks("us")
 
 
+async def test_later_pages_are_read_at_the_first_pages_height_and_none_is_left_out():
+    def page(request):
+        height = int(request.headers.get("x-cosmos-block-height", endpoints.heights["only"]))
+        endpoints.heights["only"] += 5
+        number, _, pinned = request.url.params.get("page.page_token", f"0@{height}").partition("@")
+        if int(pinned) != height:
+            return httpx.Response(400, json={"code": 3, "message": "the token is for another height"})
+        if number == lost:
+            return not_found(request)
+        report = {"verifier_operator_address": number, "unavailable_task_builder_bitmap": "Bw=="}
+        token = f"{int(number) + 1}@{height}" if number != "2" else ""
+        document = {"reports": [report | {"report_height": "1"}], "page": {"next_page_token": token}}
+        return httpx.Response(200, json=document, headers={"x-cosmos-block-height": str(height)})
+
+    endpoints, lost = Endpoints(only=5), None
+    endpoints.instead["only"] = page
+    reports = await endpoints.chain.reports(TASK_ID, 1)
+    assert [report.verifier_operator_address for report in reports] == ["0", "1", "2"]
+    lost = "2"
+    with pytest.raises(Unavailable, match="the rest of"):
+        await endpoints.chain.reports(TASK_ID, 1)
+
+
 @pytest.mark.parametrize(
     "url",
     [

@@ -19,6 +19,7 @@ from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from verifier.errors import Unavailable
 from verifier.network.chain import views
+from verifier.network.chain.endpoint import RestRequest
 from verifier.network.chain.heights import FIRM_SECONDS, Heights
 from verifier.network.chain.rest import Gateway
 from verifier.network.errors import Malformed, NotYet
@@ -91,7 +92,6 @@ class Chain:
     ) -> None:
         self._heights = Heights(firm_seconds)
         self._gateway = Gateway(endpoints, chain_id, self._heights, timeout, chain_tls(ca_file), transport)
-        self._query = self._gateway.query
         self._height_read_at = 0.0
 
     async def __aenter__(self) -> Self:
@@ -342,22 +342,20 @@ class Chain:
 
     async def simulate(self, transaction: bytes) -> int:
         """The gas that it uses."""
-        body = {"tx_bytes": b64encode(transaction).decode()}
-        gas = await self._query(f"{TRANSACTIONS}/simulate", _Gas, "gas_info", post=body)
-        return _present(gas, "simulation").gas_used
+        request = RestRequest(f"{TRANSACTIONS}/simulate", post={"tx_bytes": b64encode(transaction).decode()})
+        return _present((await self._gateway.query(request, _Gas, "gas_info")).value, "simulation").gas_used
 
     async def broadcast(self, transaction: bytes) -> views.TransactionResult:
         """To every endpoint, since one may take it and pass it on to nobody. Success is not yet a block."""
         body = {"tx_bytes": b64encode(transaction).decode(), "mode": "BROADCAST_MODE_SYNC"}
-        result = await self._query(
-            f"{TRANSACTIONS}/txs",
+        reply = await self._gateway.query(
+            RestRequest(f"{TRANSACTIONS}/txs", post=body),
             views.TransactionResult,
             "tx_response",
-            post=body,
             is_conclusive=lambda result: result.is_accepted,
             everywhere=True,
         )
-        return _present(result, "broadcast result")
+        return _present(reply.value, "broadcast result")
 
     async def transaction(self, transaction_hash: bytes) -> views.TransactionResult | None:
         path = f"{TRANSACTIONS}/txs/{transaction_hash.hex().upper()}"
@@ -367,15 +365,27 @@ class Chain:
         params = {"query": query, "order_by": "ORDER_BY_DESC", "page": str(page), "limit": str(limit)}
         return _present(await self._query(f"{TRANSACTIONS}/txs", _Search, params=params), "index")
 
+    async def _query(
+        self, path: str, kind: type[T], *keys: str, params: Mapping[str, str] | None = None
+    ) -> T | None:
+        return (await self._gateway.query(RestRequest(path, params), kind, *keys)).value
+
     async def _rows(self, path: str, kind: type[T], params: Mapping[str, str] | None = None) -> list[T]:
+        """The chain takes a page's token only at the height that the first page was read at."""
         pages: Any = _Page
         rows: list[T] = []
+        request = RestRequest(path, params)
         for _ in range(MAX_PAGES):
-            page = await self._query(path, pages[kind], params=params, is_conclusive=lambda page: page.rows)
-            rows += page.rows if page else ()
-            if not page or not page.token:
+            reply = await self._gateway.query(request, pages[kind], is_conclusive=lambda page: page.rows)
+            if not (page := reply.value):
+                if rows:
+                    raise Unavailable("no endpoint has the rest of the chain's list")
+                return []
+            rows += page.rows
+            if not page.token:
                 return rows
-            params = {**(params or {}), "page.page_token": page.token}
+            following = {**(params or {}), "page.page_token": page.token}
+            request = RestRequest(path, following, height=request.height or reply.height)
         raise Malformed(f"the chain's list goes on past {MAX_PAGES} pages")
 
 

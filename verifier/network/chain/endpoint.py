@@ -24,7 +24,7 @@ BLOCKS = "/cosmos/base/tendermint/v1beta1/blocks"
 MAX_ANSWER_BYTES = 8 << 20
 MAX_BLOCK_BYTES = 64 << 20  # a block comes with all its transactions, twice
 UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION = 2, 3, 5, 9  # gRPC codes
-HEIGHT_HEADERS = "x-cosmos-block-height", "grpc-metadata-x-cosmos-block-height"
+HEIGHT_HEADER = "x-cosmos-block-height"
 
 T = TypeVar("T")
 _parsed = lru_cache(1024)(httpx.URL)  # a duty polls the same few
@@ -67,6 +67,14 @@ def check_endpoint(text: str) -> httpx.URL:
 
 
 @dataclass(frozen=True)
+class RestRequest:
+    path: str
+    params: Mapping[str, str] | None = None
+    post: object = None
+    height: int = 0  # of the state to read, if not the latest
+
+
+@dataclass(frozen=True)
 class RestAnswer:
     code: int  # gRPC's; 0 is success
     message: str
@@ -89,14 +97,13 @@ class RestEndpoint:
         secrets = token, url.password or url.username, url.path.strip("/"), self._query
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
 
-    async def request(
-        self, path: str, params: Mapping[str, str] | None = None, post: object = None
-    ) -> RestAnswer:
-        limit = MAX_BLOCK_BYTES if path.startswith(BLOCKS) else MAX_ANSWER_BYTES
-        query = "&".join(filter(None, (self._query, urlencode(params or {}, quote_via=percent_encode))))
+    async def ask(self, asked: RestRequest) -> RestAnswer:
+        limit = MAX_BLOCK_BYTES if asked.path.startswith(BLOCKS) else MAX_ANSWER_BYTES
+        query = "&".join(filter(None, (self._query, urlencode(asked.params or {}, quote_via=percent_encode))))
+        headers = self._headers | ({HEIGHT_HEADER: str(asked.height)} if asked.height else {})
         try:
-            url = _parsed(f"{self._root}{path}?{query}".removesuffix("?"))
-            request = httpx.Request("POST" if post else "GET", url, json=post, headers=self._headers)
+            url = _parsed(f"{self._root}{asked.path}?{query}".removesuffix("?"))
+            request = httpx.Request("POST" if asked.post else "GET", url, json=asked.post, headers=headers)
             async with (
                 asyncio.timeout(self._timeout),
                 aclosing(await self._transport.handle_async_request(request)) as response,
@@ -104,7 +111,9 @@ class RestEndpoint:
                 body = await read_body(response, limit)
         except Exception as error:  # the layers below have many types, and none may end the failover
             raise Unavailable(describe(error, self._hide)) from None
-        stated = next(filter(None, map(response.headers.get, HEIGHT_HEADERS)), "")
+        stated = response.headers.get(HEIGHT_HEADER) or response.headers.get(
+            f"grpc-metadata-{HEIGHT_HEADER}", ""
+        )
         height = int(stated) or None if stated.isdecimal() and len(stated) < 20 else None
         if response.status_code == httpx.codes.OK:
             return RestAnswer(0, "", body, height)

@@ -22,6 +22,7 @@ from verifier.network.chain.endpoint import (
     UNKNOWN,
     RestAnswer,
     RestEndpoint,
+    RestRequest,
     parse,
 )
 from verifier.network.chain.heights import Heights
@@ -50,13 +51,13 @@ class _Source:
 
 
 @dataclass(frozen=True, order=True)
-class _Reply(Generic[T]):
+class Reply(Generic[T]):
     """Better replies compare greater."""
 
     is_believed: bool
     has_row: bool
     is_current: bool
-    height: int
+    height: int  # of the state that was read, or 0 where the endpoint does not say
     answer: RestAnswer = field(compare=False)
     value: T | None = field(compare=False)
 
@@ -118,33 +119,31 @@ class Gateway:
 
     async def query(
         self,
-        path: str,
+        request: RestRequest,
         kind: type[T],
         *keys: str,
-        params: Mapping[str, str] | None = None,
-        post: object = None,
         is_conclusive: Callable[[T], object] = lambda _: True,
         everywhere: bool = False,
-    ) -> T | None:
-        """None if no endpoint has the row. Raises NotYet, or TransactionRejected for a `post`.
+    ) -> Reply[T]:
+        """Its value is None if no endpoint has the row. Raises NotYet, or TransactionRejected for a post.
 
         With `everywhere`, every endpoint gets the request, also after one has answered.
         """
-        refusals = (NOT_FOUND, FAILED_PRECONDITION, *((UNKNOWN, INVALID_ARGUMENT) if post else ()))
-        replies: list[_Reply[T]] = []
+        refusals = (NOT_FOUND, FAILED_PRECONDITION, *((UNKNOWN, INVALID_ARGUMENT) if request.post else ()))
+        replies: list[Reply[T]] = []
         patience = asyncio.timeout(None)
 
-        async def ask(source: _Source) -> _Reply[T]:
-            answer, is_current = await self._read(source, path, params, post)
+        async def ask(source: _Source) -> Reply[T]:
+            answer, is_current = await self._read(source, request)
             if answer.code and answer.code not in refusals:
                 raise Unavailable(f"code {answer.code}: {answer.message}")
             value = None if answer.code else parse(answer.body, kind, *keys)
             is_believed = not (source.is_suspect or self._heights.is_doubted(source.place))
-            return _Reply(is_believed, not answer.code, is_current, answer.height or 0, answer, value)
+            return Reply(is_believed, not answer.code, is_current, answer.height or 0, answer, value)
 
         started = {source: self._start(ask(source)) for source in self._sources if everywhere}
 
-        async def attempt(source: _Source) -> _Reply[T]:
+        async def attempt(source: _Source) -> Reply[T]:
             if source.failure and any(reply.is_current for reply in replies):
                 raise Unavailable(source.failure)  # not worth waiting for, as a second opinion
             reply = await (asyncio.shield(started[source]) if everywhere else ask(source))
@@ -166,26 +165,24 @@ class Gateway:
             if not replies:
                 raise
             reply = max(replies)
-        if post and reply.answer.code:
+        if request.post and reply.answer.code:
             raise TransactionRejected(f"the chain refused the transaction: {reply.answer.message}")
         if reply.answer.code == FAILED_PRECONDITION:
             raise NotYet(f"the chain is not that far yet: {reply.answer.message}")
-        return reply.value
+        return reply
 
-    async def _read(
-        self, source: _Source, path: str, params: Mapping[str, str] | None, post: object
-    ) -> tuple[RestAnswer, bool]:
+    async def _read(self, source: _Source, request: RestRequest) -> tuple[RestAnswer, bool]:
         """The answer, and whether it is up to date."""
         claim = self._heights.claim_of(source.place)
         if not claim or _is_behind(claim.height, self._heights.head) or self._problem(source):
             await self._probe(source)
         is_current, head = not self._problem(source), self._heights.head
         try:
-            answer = await source.endpoint.request(path, params, post)
+            answer = await source.endpoint.ask(request)
         except Unavailable as error:
             self._fail(source, str(error))
             raise
-        if answer.height and path.startswith("/TrueOpen/"):
+        if answer.height and not request.height and request.path.startswith("/TrueOpen/"):
             # Behind one address there may be several nodes, so each answer's own height counts too.
             is_current &= not _is_behind(answer.height, head)
         return answer, is_current
@@ -239,7 +236,7 @@ class Gateway:
         return False
 
     async def _block(self, source: _Source, height: int | str) -> Block:
-        answer = await source.endpoint.request(f"{BLOCKS}/{height}")
+        answer = await source.endpoint.ask(RestRequest(f"{BLOCKS}/{height}"))
         if answer.code:
             raise Unavailable(f"it has no block {height}: {answer.message}")
         block = parse(answer.body, Block)
