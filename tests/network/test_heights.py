@@ -65,6 +65,15 @@ def test_lagging_endpoint_holds_back_only_the_firm_height(monkeypatch, lag):
     assert world.heights.firm.height == world.height - lag - FIRM_BLOCKS
 
 
+@pytest.mark.parametrize("lag", [5, 50])
+def test_slow_clock_of_ours_does_not_favour_a_lagging_endpoint(monkeypatch, lag):
+    world = World(monkeypatch, "first", "second")
+    world.heights = Heights()
+    monkeypatch.setattr(heights.time, "time", lambda: world.now() - 45)
+    assert world.run(100, first={"lag": lag}) == 0
+    assert not world.heights.is_doubted(1)
+
+
 def test_stuck_endpoint_loses_its_say(monkeypatch):
     world = World(monkeypatch, "first", "second")
     assert world.run(3 * FIRM_BLOCKS, first=world.block()) == 0

@@ -15,6 +15,7 @@ from verifier.network.chain.views import Block
 FIRM_SECONDS = 15.0
 FASTEST_BLOCK_SECONDS = 0.01  # assumed until the rate has been measured
 RATE_MARGIN, SLACK_BLOCKS = 3, 2
+SKEW_SECONDS = 60  # by which our own clock may be slow
 # A claim this far beyond even the fastest rate needs another endpoint's word, or must be kept up this long.
 LEAP_BLOCKS, LEAP_SECONDS = 20_000, 120
 
@@ -125,5 +126,5 @@ class Heights:
 
 def _outruns(block: Block, earlier: Block, block_seconds: float, slack: int) -> bool:
     """A date in the future buys no blocks."""
-    seconds = min(block.time.timestamp(), time.time()) - earlier.time.timestamp()
+    seconds = min(block.time.timestamp(), time.time() + SKEW_SECONDS) - earlier.time.timestamp()
     return block.height - earlier.height > slack + max(0, seconds) / block_seconds
