@@ -1,6 +1,7 @@
 """Transactions against the devnet's chain, which checks signatures, sequences, fees and timeouts."""
 
 import asyncio
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -118,6 +119,46 @@ async def test_transaction_that_another_endpoint_delivered_is_not_sent_twice(nod
     before = (await node.chain.bond(key.address)).active_bond
     await Sender(node.chain, key).send(top_up_message(key.address, 5))
     assert (await node.chain.bond(key.address)).active_bond == before + 5
+
+
+@pytest.mark.parametrize("refusal", [(13, "insufficient fee"), (32, "account sequence mismatch, expected 1")])
+async def test_payment_that_one_endpoint_refused_and_a_silent_one_took_is_made_once(
+    node, monkeypatch, refusal
+):
+    broadcast, key = node.chain.broadcast, node.operator.operator_key
+
+    async def hear_only_the_refusal(encoded):
+        monkeypatch.setattr(node.chain, "broadcast", broadcast)
+        assert (await broadcast(encoded)).is_accepted
+        return TransactionResult(codespace="sdk", code=refusal[0], raw_log=refusal[1])
+
+    monkeypatch.setattr(node.chain, "broadcast", hear_only_the_refusal)
+    before = (await node.chain.bond(key.address)).active_bond
+    with suppress(TransactionRejected):
+        await Sender(node.chain, key).send(top_up_message(key.address, 5))
+    await node.step(2)
+    assert (await node.chain.bond(key.address)).active_bond == before + 5
+
+
+async def test_rescue_lands_through_an_endpoint_that_lags_by_more_than_a_lifetime(node, sender, monkeypatch):
+    """Its mempool takes what the validators drop as timed out, and nobody says so."""
+    broadcast, lag = node.chain.broadcast, LIFETIME_BLOCKS + 1
+
+    async def lagging_height():
+        return node.net.height - lag
+
+    async def keep_quiet(encoded):
+        await broadcast(encoded)
+        return TransactionResult()
+
+    await node.step(lag)
+    commit = (await node.select())[1].commit()
+    monkeypatch.setattr(node.chain, "height", lagging_height)
+    monkeypatch.setattr(node.chain, "broadcast", keep_quiet)
+    for _ in range(LIFETIME_BLOCKS + 1):
+        await sender.commit(commit)
+        await node.step()
+    assert await node.chain.commit(commit.task_id, 1, node.operator.address)
 
 
 def ask(node, price):

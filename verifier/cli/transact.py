@@ -175,17 +175,14 @@ def _confirm(question: str) -> None:
 
 
 async def _send(sender: "Sender", message: "Message", deadline: int | None) -> "Sent":
-    from verifier.network.errors import TransactionRejected
-
+    """A refusal is one endpoint's word, so it is no surer than a silence."""
     try:
         return await sender.send(message, deadline)
-    except TransactionRejected:
-        raise
     except Unavailable as error:
         advice = (
             f"it may still have arrived, so see `operator status` in {LIFETIME_BLOCKS} blocks, before a retry"
         )
-        raise Unavailable(f"{error}; {advice}") from None
+        raise type(error)(f"{error}; {advice}") from None
 
 
 async def _reach(chain: "Chain", height: int) -> None:

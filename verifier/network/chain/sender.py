@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from google.protobuf.message import Message
 
@@ -21,7 +22,8 @@ from verifier.protocol.messages import ResultReceipt, VerifyCommit
 from verifier.protocol.signatures import SigningKey
 
 # A transaction that is stuck holds back all later ones until it times out, so its life is kept short.
-LIFETIME_BLOCKS = 5
+# It doubles after a loss, since an endpoint that lags takes what has timed out for the validators.
+LIFETIME_BLOCKS, MAX_LIFETIME_BLOCKS = 5, 160
 TURN_SECONDS = 8.0
 TRIES = 6
 MEMORY_BLOCKS, MAX_HEIGHT = 100, 2**63 - 1
@@ -37,6 +39,7 @@ class Sent:
 
     encoded: bytes = field(repr=False)
     timeout_height: int
+    lifetime_blocks: int
     fee: int
     gas: int
     sequence: int
@@ -68,10 +71,12 @@ class Sender:
         self._pending: dict[bytes, Sent] = {}  # by message
 
     async def commit(self, commit: VerifyCommit) -> Sent:
-        return await self.send(transactions.commit_message(commit, self._key.address), commit.expiry_height)
+        message = transactions.commit_message(commit, self._key.address)
+        return await self.send(message, commit.expiry_height, is_idempotent=True)
 
     async def reveal(self, receipt: ResultReceipt) -> Sent:
-        return await self.send(transactions.reveal_message(receipt, self._key.address), receipt.expiry_height)
+        message = transactions.reveal_message(receipt, self._key.address)
+        return await self.send(message, receipt.expiry_height, is_idempotent=True)
 
     async def report(
         self, task_id: bytes, verify_round: int, bitmap: bytes, deadline: int, invalid: bool = False
@@ -79,7 +84,7 @@ class Sender:
         message = transactions.report_message(
             task_id, verify_round, bitmap, self._key.address, invalid=invalid
         )
-        return await self.send(message, deadline)
+        return await self.send(message, deadline, is_idempotent=True)
 
     async def support_confirmation(self, identity: Identity, models: Iterable[bytes]) -> SupportConfirmation:
         """For the epoch of the next block. The same models give the same bytes all through it."""
@@ -97,14 +102,20 @@ class Sender:
     async def confirm_support(self, identity: Identity, models: Iterable[bytes]) -> Sent:
         confirmation = await self.support_confirmation(identity, models)
         message = transactions.support_message(confirmation, self._key.address)
-        return await self.send(message, confirmation.expiry_height)
+        return await self.send(message, confirmation.expiry_height, is_idempotent=True)
 
-    async def send(self, message: Message, deadline: int | None = None) -> Sent:
-        """Returns once the mempool has it. `deadline` is the last height at which it is of use."""
+    async def send(
+        self, message: Message, deadline: int | None = None, *, is_idempotent: bool = False
+    ) -> Sent:
+        """Returns once the mempool has it. `deadline` is the last height at which it is of use.
+
+        Unless running twice is harmless, it leaves under one sequence number only. One endpoint's refusal
+        does not show that no other took it, and a mismatch may then be with that very transaction.
+        """
         async with self._turn:
             try:
                 async with asyncio.timeout(TURN_SECONDS):
-                    return await self._send(message, deadline)
+                    return await self._send(message, deadline, is_idempotent)
             except TimeoutError:
                 raise Unavailable("the chain did not take the transaction in time") from None
 
@@ -119,7 +130,8 @@ class Sender:
             if self._chain.firm_height > sent.timeout_height:
                 raise Unavailable(
                     f"no endpoint shows the transaction in a block, and it expired at height "
-                    f"{sent.timeout_height}; see `verifier operator status` before you send it again"
+                    f"{sent.timeout_height}; see `verifier operator status` before you send it again, "
+                    "with a higher --gas-price if the validators ask for more than the endpoint does"
                 )
             await asyncio.sleep(poll_seconds)
 
@@ -135,27 +147,33 @@ class Sender:
         """The fee that sending it would cost. Raises TransactionRejected if the chain would refuse it."""
         return await self.fee(await self._gas(message, await self._read_account()))
 
-    async def _send(self, message: Message, deadline: int | None) -> Sent:
+    async def _send(self, message: Message, deadline: int | None, is_idempotent: bool) -> Sent:
         name = digest(transactions.pack(message).SerializeToString())
-        height = await self._chain.height()
+        height, lifetime = await self._chain.height(), self._lifetime_blocks
         if earlier := self._pending.get(name):
-            if await self._is_alive(earlier, height):
+            if (fate := await self._fate(earlier, height)) == "alive":
                 return earlier
             del self._pending[name]
+            lifetime = min(earlier.lifetime_blocks * (2 if fate == "lost" else 1), MAX_LIFETIME_BLOCKS)
         self._forget_old(height)
         is_waiting = any(height < sent.timeout_height for sent in self._pending.values())
         account = self._account if is_waiting and self._account else await self._read_account()
-        last = min(height + self._lifetime_blocks, deadline or MAX_HEIGHT)
+        last, may_renumber = min(height + lifetime, deadline or MAX_HEIGHT), True
         for tries_left in reversed(range(TRIES)):
             try:
-                sent, result = await self._broadcast(message, account, last)
+                gas = await self._gas(message, account)
+                fee = await self.fee(gas)
+                encoded = await self._sign(message, account, gas, fee, last)
+                sent = Sent(encoded, last, lifetime, fee, gas, account.sequence, _kind(message))
+                may_renumber = is_idempotent
+                result = await self._broadcast(sent)
                 if tries_left and result.is_sdk(TIMED_OUT) and deadline and last < deadline:
                     last = deadline  # our height is too low, and the chain alone says what has passed
                 elif not (tries_left and self._learn(sent, result)):
                     _require_success(result)
                     break
             except TransactionRejected as error:
-                if not (mismatch := SEQUENCE_MISMATCH.search(str(error))) or not tries_left:
+                if not (tries_left and may_renumber and (mismatch := SEQUENCE_MISMATCH.search(str(error)))):
                     raise
                 # Only the error knows of the mempool's transactions; the account counts those in blocks.
                 account = (
@@ -189,27 +207,21 @@ class Sender:
             self._learn(sent, result)
         return result
 
-    async def _is_alive(self, sent: Sent, height: int) -> bool:
+    async def _fate(self, sent: Sent, height: int) -> Literal["alive", "failed", "lost"]:
         if result := await self._outcome(sent):
-            return not result.code and height < sent.timeout_height
-        if height >= sent.timeout_height:
-            if (await self._read_account()).sequence > sent.sequence:
-                self._fees.ran_out(sent.kind, sent.gas)  # it ran and did not help, and no index says why
-            else:
-                self._fees.raise_price(sent.fee, sent.gas)
-            return False
-        return (await self._chain.broadcast(sent.encoded)).is_accepted
+            return "alive" if not result.code and height < sent.timeout_height else "failed"
+        if height < sent.timeout_height:
+            return "alive" if (await self._chain.broadcast(sent.encoded)).is_accepted else "failed"
+        if (await self._read_account()).sequence > sent.sequence:
+            self._fees.ran_out(sent.kind, sent.gas)  # it ran and did not help, and no index says why
+            return "failed"
+        self._fees.raise_price(sent.fee, sent.gas)
+        return "lost"
 
-    async def _broadcast(
-        self, message: Message, account: Account, last: int
-    ) -> tuple[Sent, TransactionResult]:
-        gas = await self._gas(message, account)
-        fee = await self.fee(gas)
-        encoded = await self._sign(message, account, gas, fee, last)
-        sent = Sent(encoded, last, fee, gas, account.sequence, _kind(message))
+    async def _broadcast(self, sent: Sent) -> TransactionResult:
         result = await self._chain.broadcast(sent.encoded)
         # A faster endpoint may have passed it on already. Signing it anew would then run it twice.
-        return sent, result if result.is_accepted else await self._outcome(sent) or result
+        return result if result.is_accepted else await self._outcome(sent) or result
 
     async def _gas(self, message: Message, account: Account) -> int:
         """A simulation that is not offered, or that objects to having no fee, must not stop a rescue."""
