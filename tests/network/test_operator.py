@@ -15,6 +15,7 @@ from verifier.errors import BadInput, Unavailable
 from verifier.network import keystore
 from verifier.network.chain import compatibility
 from verifier.network.chain.client import Chain
+from verifier.network.errors import TransactionRejected
 from verifier.network.keystore import RotationProof, save_key
 from verifier.protocol.signatures import SigningKey
 from verifier.stored import read_document
@@ -152,14 +153,17 @@ async def test_send_funds_the_node_and_sweeps_an_old_account(node, operate):
     assert (await operate("send service --amount 5 --gas-price 2"))["fee"] >= 400_000
 
 
-async def test_payment_whose_answer_was_lost_warns_against_a_second(node, operate, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [Unavailable("no answer in time"), TransactionRejected("another refused it")]
+)
+async def test_payment_whose_answer_was_lost_warns_against_a_second(node, operate, monkeypatch, error):
     async def lose_the_answer(chain, encoded):
         await broadcast(chain, encoded)
-        raise Unavailable("no answer in time")
+        raise error
 
     broadcast = Chain.broadcast
     monkeypatch.setattr(Chain, "broadcast", lose_the_answer)
-    with pytest.raises(Unavailable, match="may still have arrived"):
+    with pytest.raises(type(error), match="may still have arrived"):
         await operate("send service --amount 5")
 
 
@@ -195,6 +199,25 @@ async def test_status_needs_no_key_and_says_what_clears_a_jailing(node, operate,
     text = await operate.run("operator status")
     assert "1 jailing; 3 are a ban. Only 1 duty with no fault can clear it" in text
     assert f"{model().name} until height" in text
+
+
+async def test_operator_is_told_that_a_ban_locks_the_bond_before_it_and_after(node, operate, monkeypatch):
+    async def deleted(*_):
+        return None
+
+    matures = (await operate("unbond --amount 5"))["mature_height"]
+    for _ in range(2):
+        await node.select()
+    await settle(node)
+    assert "One more jailing is a ban, which locks the whole bond" in str((await operate("status"))["advice"])
+    node.net.chain.hub.living_node(node.operator.address).banned = True
+    await node.step(max(1, matures - node.net.height))
+    for row in ("cortex_node", "service_key"):  # as upstream does once the last duty has settled
+        monkeypatch.setattr(Chain, row, deleted)
+    [advice] = (await operate("status"))["advice"]
+    assert "banned for good" in advice
+    for command in ("unbond --all", "withdraw"):
+        await operate.refuses(command, "releases none of its bond")
 
 
 async def test_leaving_waits_for_settlement_and_maturity(node, operate):

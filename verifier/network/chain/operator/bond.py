@@ -30,6 +30,11 @@ async def plan_registration(position: Position, proof: KeyProof, amount: int) ->
         for model in await position.chain.models()
         if model.support_min_stake > amount
     ][:5]
+    notes.append(
+        f"A ban, after {count(position.hub.tombstone_jail_count_threshold, 'jailing')}, locks it for good."
+    )
+    if service == operator:
+        notes.append("The service key is the operator's own. Whoever takes the node can move the bond.")
     if position.bond and position.bond.jail_count:
         notes.append(f"The operator keeps its {count(position.bond.jail_count, 'jailing')}.")
     if not await position.chain.balance(service, position.hub.business_denom):
@@ -87,7 +92,7 @@ async def plan_unbonding(position: Position, amount: int | None) -> Plan:
         f"`verifier operator withdraw` returns the money from about {position.when(mature)}. "
         "It can be slashed until then.",
     ]
-    traps = []
+    traps = _locked_by_a_ban(position)
     if is_leaving:
         notes.append("The operator gets no more duties.")
     elif unbonding >= left:
@@ -125,4 +130,13 @@ async def plan_withdrawal(position: Position) -> Plan:
     elif not bond.active_bond:
         notes.append("This is the last of the bond, so the service key retires. To return, register again.")
     message = transactions.withdraw_message(position.address)
-    return Plan(message, f"Withdraw {position.money(amount)}", {"amount": amount}, notes)
+    return Plan(
+        message, f"Withdraw {position.money(amount)}", {"amount": amount}, notes, _locked_by_a_ban(position)
+    )
+
+
+def _locked_by_a_ban(position: Position) -> list[str]:
+    """Both messages need the node's row, which a ban deletes. A later chain may relent, so this is a trap."""
+    if position.is_banned and not position.node:
+        return ["The operator is banned, and the chain releases none of its bond."]
+    return []

@@ -63,7 +63,7 @@ async def plan_revocation(position: Position, reason: Revocation) -> Plan:
         traps.append(
             f"The operator has {count(duties, 'open duty or raised hand', 'open duties or raised hands')}. "
             f"A duty cannot be finished without the key, each is a jailing, and {ban} more would ban the "
-            "operator for good. Stop the node, which finishes them, and revoke then."
+            "operator and lock its bond for good. Stop the node, which finishes them, and revoke then."
         )
     if pending := key.pending_rotation:
         traps.append(f"This cancels the pending rotation to {account_address(pending.new_service_pubkey)}.")

@@ -68,6 +68,10 @@ class Position:
     def is_registered(self) -> bool:
         return self.bond is not None and self.bond.status != "EXITED"
 
+    @property
+    def is_banned(self) -> bool:
+        return self.bond is not None and self.bond.status == "TOMBSTONED"
+
     def require_bond(self) -> views.Bond:
         if not self.bond or not self.is_registered:
             raise BadInput(f"{self.address} has no bond; run `verifier operator register` first")
@@ -80,8 +84,8 @@ class Position:
         return self.key
 
     def require_not_banned(self) -> None:
-        if self.bond and self.bond.status == "TOMBSTONED":
-            raise BadInput(f"{self.address} is banned for good; it can only unbond and withdraw")
+        if self.is_banned:
+            raise BadInput(f"{self.address} is banned for good")
 
     def require_funds(self, amount: int) -> None:
         if self.balance < amount:

@@ -167,15 +167,18 @@ def _advice(status: OperatorStatus, position: Position) -> Iterator[str]:
     bond, service = status.bond, status.service
     if status.earnings:
         yield "`verifier operator claim` moves the earnings to the operator's account."
+    if position.is_banned:
+        yield "The operator is banned for good, and the chain releases none of its bond."
+        return
     if not bond or not service or not position.is_registered:
         first = position.money(position.hub.service_bond_min_initial)
         yield f"The operator has no bond. `verifier operator register` takes at least {first}."
         return
     if any(entry.mature_height <= status.height for entry in bond.unbonding):
         yield "`verifier operator withdraw` returns what has matured, once no duty or hand is open."
-    if bond.status == "TOMBSTONED":
-        yield "The operator is banned for good. `verifier operator unbond --all` starts the bond's return."
-    elif bond.in_effect or bond.pending:
+    if status.jail and status.jail.count and status.jail.count + 1 == status.jail.ban_at:
+        yield "One more jailing is a ban, which locks the whole bond, and what is unbonding too."
+    if bond.in_effect or bond.pending:
         yield from _obstacles(status, bond, service)
 
 
