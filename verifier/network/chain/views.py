@@ -1,6 +1,7 @@
 """The chain's state as its REST gateway spells it, under the chain's own field names.
 
 Hashes are 0x and hex, other bytes are base64, and 64-bit integers are strings. Unknown keys are ignored.
+A view names only what is read, since each field is one more way for a real answer to fail to parse.
 An enum is its name without the prefix, such as "REVEALING", so that a new value breaks nothing.
 """
 
@@ -72,7 +73,6 @@ class Block(Record):
 
 class TaskCore(Record):
     task_id: Hash | None = None
-    user_address: Text = ""
     session_id: Hash | None = None
     order_sequence: U64
     accepted_task_hash: Hash | None = None
@@ -82,20 +82,15 @@ class TaskCore(Record):
     order_value: Amount = 0
     task_phase: Phase
     verification_status: VerificationStatus
-    settlement_status: Annotated[Name, _without("SETTLEMENT_STATUS_")] = ""
     finality_status: Finality = ""
     effective_verify_round: U32 = 0
     task_finality_height: U64 | None = None
     evidence_retention_blocks_snapshot: U64 = 0
-    objective_forgery_slash_bps_snapshot: U32 = 0
-    accepted_payload_mode: Annotated[Name, _without("PAYLOAD_MODE_V1_")] = ""
 
 
 class WorkerAssignment(Record):
-    candidate_pool_snapshot_id: Hash | None = None
     winner_worker: Text | None = None
     dispatch_ticket_hash: Hash | None = None
-    record_height: U64 = 0
     min_stake_snapshot: Amount = 0
     profile_execution_snapshot_hash: Hash | None = None
     evidence_schema_hash: Hash | None = None
@@ -128,8 +123,6 @@ class RoundSummary(Record):
     max_closed_round: U32 = 0
     open_round_count: U32 = 0
     challenge_close_height: U64 | None = None
-    verifier_value_evidence_close_height: U64 | None = None
-    rounds_closed_height: U64 | None = None
 
 
 class ActiveTask(Record):
@@ -143,9 +136,7 @@ class ActiveTask(Record):
 class TerminalTask(Record):
     """What is left of a Task after cleanup."""
 
-    terminal_phase: Phase = ""
     verdict: TaskVerdict = ""
-    failure_class: FailureClass = ""
     task_finality_height: U64 | None = None
 
 
@@ -185,7 +176,6 @@ class InferReceiptState(Record):
     output_leaf_count: U64
     generated_token_count: U64
     required_evidence_commitments: EvidenceCommitments
-    receipt_height: U64
 
 
 class Window(Record):
@@ -240,20 +230,11 @@ class ResultReceiptState(Record):
 
 class VerificationRound(Record):
     verify_round: U32
-    task_hash: Hash | None = None
-    round_open_height: U64 = 0
-    round_close_deadline_height: U64
     closed_height: U64 | None = None
     verdict: TaskVerdict | None = None
     failure_class: FailureClass | None = None
     round_outcome: Annotated[Name, _without("ROUND_OUTCOME_V1_")] | None = None  # of round 2
     generated_token_count: U64 = 0
-    infer_receipt_ref: Hash | None = None
-    result_receipt_refs_hash: Hash | None = None
-    consensus_cluster_hash: Hash | None = None
-    profile_execution_snapshot_hash: Hash | None = None
-    generation_params_digest: Hash | None = None
-    round_facts_hash: Hash | None = None
 
 
 class Report(Record):
@@ -310,7 +291,6 @@ class ServiceKey(Record):
     status: KeyStatus = Field(
         validation_alias=AliasChoices("cortex_service_key_status", "builder_service_key_status")
     )
-    current_descriptor_version: U64 = 0
     pending_rotation: PendingRotation | None = None
     previous_service_pubkey: Base64 = b""
     previous_service_authorization_nonce: U64 = 0
@@ -337,7 +317,6 @@ class Endpoint(Record):
 
 
 class BuilderSet(Record):
-    builder_set_id: Text
     active_builders: Items[Address]
 
 
@@ -345,7 +324,6 @@ class ProfileState(Profile):
     manifest_uri: Text = ""
     status: ModelStatus
     min_stake: Amount = 0
-    challenge_open_window_blocks: U64 = 0
 
     @property
     def profile(self) -> Profile:
@@ -367,10 +345,8 @@ class Model(Record):
 
 class ModelSupport(Record):
     declared_support: bool
-    support_active: bool
     support_fresh_until_epoch: U64
     activation_kind: Name = ""
-    suspend_reason: Text = ""
 
     def epochs_left(self, epoch: int) -> int:
         """How long it stays fresh. It has lapsed at 0."""
@@ -470,16 +446,10 @@ class HubParams(Record):
 class TaskParams(Record):
     commit_window_blocks: U64 = at("deadlines", "commit_window_blocks")
     reveal_window_blocks: U64 = at("deadlines", "reveal_window_blocks")
-    collection_window_blocks: U64 = at("deadlines", "collection_window_blocks")
-    settle_margin_blocks: U64 = at("deadlines", "settle_margin_blocks")
-    self_rescue_margin_blocks: U64 = at("deadlines", "self_rescue_margin_blocks")
     selected_verifier_count: Annotated[U32, Field(gt=0)] = at("weights", "selected_verifier_count")
     challenge_open_bond: Amount = at("challenge", "challenge_open_bond")
     challenge_verifier_count: U32 = at("challenge", "challenge_verifier_count")
     challenge_commit_window_blocks: U64 = at("challenge", "commit_window_blocks")
-    challenge_reveal_window_blocks: U64 = at("challenge", "reveal_window_blocks")
-    max_evidence_retention_blocks: U64 = at("evidence", "max_evidence_retention_blocks")
-    verifier_value_evidence_window_blocks: U64 = at("evidence", "verifier_value_evidence_window_blocks")
 
 
 class ParamsLayout(Record):
