@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from support.shared import shared_path
 from verifier.errors import InvalidEvidence
 from verifier.models.folder import role_of
-from verifier.models.profiles import ModelProfile, bundled_for, bundled_names, load_profile
+from verifier.models.profiles import ModelProfile, bundled_names, find_bundled, load_profile
 from verifier.protocol.profile import (
     EvidenceKind,
     EvidenceRequirement,
@@ -44,9 +46,9 @@ def test_a_bundled_manifest_serves_the_chains_own_settings_when_its_hash_is_the_
     on_chain = SEED.replace(
         verification_thresholds=SEED.verification_thresholds.replace(pass_min_finite_count=9)
     )
-    served = bundled_for(on_chain)
+    served = replace(find_bundled(on_chain.manifest_hash), profile=on_chain)
     assert (served.profile, served.name) == (on_chain, "Qwen/Qwen3.8-27B-FP8")
-    assert bundled_for(SEED.replace(manifest_hash=bytes(32))) is None
+    assert find_bundled(bytes(32)) is None
 
 
 def test_an_anchor_profile_parses_and_is_not_served():
@@ -64,4 +66,4 @@ def test_an_anchor_profile_parses_and_is_not_served():
     assert (anchored.uses_anchors, SEED.uses_anchors) == (True, False)
     assert anchored.max_encoded_size(EvidenceKind.WORKER_ANCHOR_OPENING) == 9
     with pytest.raises(InvalidEvidence, match="anchors"):
-        bundled_for(anchored)
+        replace(find_bundled(anchored.manifest_hash), profile=anchored)

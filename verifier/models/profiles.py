@@ -98,12 +98,6 @@ def _is_profile(folder: Path) -> bool:
     return (folder / "profile.json").exists()
 
 
-def bundled_for(profile: Profile) -> ModelProfile | None:
-    """The chain's Profile with the bundled manifest that has its hash, whatever else that manifest states."""
-    known = find_bundled(profile.manifest_hash)
-    return known and replace(known, profile=profile)
-
-
 def find_bundled(wanted_manifest_hash: bytes) -> ModelProfile | None:
     for name in bundled_names():
         if manifest_hash((BUNDLED / name / "manifest.json").read_bytes()) == wanted_manifest_hash:
