@@ -16,7 +16,7 @@ from support.shared import vectors
 from verifier.errors import Unavailable
 from verifier.network.chain import views
 from verifier.network.chain.client import Chain
-from verifier.network.chain.compatibility import read_task, recent_task, wire_of
+from verifier.network.chain.compatibility import parse_views, recent_task, wire_of
 from verifier.network.chain.endpoint import parse
 from verifier.network.chain.sender import Sender
 from verifier.network.chain.transactions import SupportConfirmation
@@ -139,7 +139,7 @@ async def test_recent_task_is_found_and_read_through_every_view(node):
     await node.step(node.net.params.epoch_length_blocks)
     task, _ = await node.select()
     assert await recent_task(node.chain) == task.facts.task_id
-    views_read = await read_task(node.chain, task.facts.task_id)
+    views_read = await parse_views(node.chain, task.facts.task_id)
     assert views_read == ["state", "parameters", "Builders", "receipt", "window", "round", "commit"]
 
 
@@ -191,7 +191,7 @@ async def test_task_from_a_past_transaction_names_the_view_that_differs(node):
     async with rewritten(node, rewrite) as chain:
         assert await recent_task(chain) == task.facts.task_id
         with pytest.raises(Malformed, match=r"the window of Task .*handraise_close_height"):
-            await read_task(chain, task.facts.task_id)
+            await parse_views(chain, task.facts.task_id)
 
 
 def test_support_confirmation_matches_upstream():

@@ -50,7 +50,7 @@ async def recent_task(chain: Chain) -> bytes | None:
     return None
 
 
-async def read_task(chain: Chain, task_id: bytes) -> list[str]:
+async def parse_views(chain: Chain, task_id: bytes) -> list[str]:
     """The names of the views that a duty reads and this Task has. Raises Malformed for one that differs."""
     parsed: list[str] = []
 

@@ -11,7 +11,7 @@ from verifier.network.builders.builder import Builder
 from verifier.network.builders.candidacy import try_binding
 from verifier.network.builders.directory import Builders
 from verifier.network.chain.client import Chain
-from verifier.network.chain.compatibility import WIRE, read_task, recent_task, wire_of
+from verifier.network.chain.compatibility import WIRE, parse_views, recent_task, wire_of
 from verifier.network.chain.views import Block
 from verifier.network.errors import Malformed
 from verifier.node.clock import MAX_LAG_SECONDS
@@ -83,7 +83,7 @@ async def examine_history(chain: Chain, state: State) -> list[Finding]:
 async def examine_task(chain: Chain, state: State) -> Finding:
     try:
         task_id = await recent_task(chain) or state.last_task
-        views = await read_task(chain, task_id) if task_id else []
+        views = await parse_views(chain, task_id) if task_id else []
     except Malformed as error:
         return failed("task", error, _WIRE_FIXES["newer"])
     if not task_id or not views:
