@@ -66,10 +66,13 @@ def write_random_checkpoint(folder: Path, shape: Config) -> int:
     size = sum(stored.nbytes for tensors in files.values() for stored in tensors.values())
     with progress("Writing the checkpoint", size, in_bytes=True) as advance:
         for file, tensors in files.items():
-            read = {name: stored.read() for name, stored in tensors.items()}
-            save_file(read, folder / f"{file}.safetensors", {"format": "pt"})
+            if not (path := folder / f"{file}.safetensors").exists():  # an interrupted run is carried on
+                unfinished = path.with_suffix(".part")
+                save_file(
+                    {name: stored.read() for name, stored in tensors.items()}, unfinished, {"format": "pt"}
+                )
+                unfinished.rename(path)
             advance(sum(stored.nbytes for stored in tensors.values()))
-            del read
     weight_map = {name: f"{file}.safetensors" for file, tensors in files.items() for name in tensors}
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(config))
