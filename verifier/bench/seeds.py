@@ -22,7 +22,8 @@ from verifier.task.assessment.seed.finding import SeedTest
 from verifier_kernels.operations import TWINS
 
 SAMPLING = Sampling(temperature=0.7)
-STEEPEST = 7.0  # how fast a row's logits fall with the log of the rank; the flattest row has 1.2
+# How fast a row's logits fall with the log of the rank. These give about the entropy of SmolLM2's answers.
+SLOPES = 1.05, 6.0
 
 
 @dataclass
@@ -59,7 +60,7 @@ def chat_logits(rows: int, vocab_size: int, seed: int) -> Tensor:
     """Zipf's law, from rows that are all but forced to rows with many good tokens."""
     random = np.random.default_rng(seed)
     falls = np.log1p(random.permutation(vocab_size), dtype=np.float32)
-    slopes = np.exp(random.uniform(np.log(1.2), np.log(STEEPEST), rows))
+    slopes = np.exp(random.uniform(*np.log(SLOPES), size=rows))
     logits = [20 - float(slope) * np.roll(falls, random.integers(vocab_size)) for slope in slopes]
     return torch.from_numpy(np.stack(logits)).bfloat16()
 
