@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from safetensors.torch import load_file
 
 from support.checkpoints import publish_multimodal, quantise_blocks, quantise_channels, save_tiny, tiny_model
@@ -93,6 +94,18 @@ def test_bfloat16_attention_survives_the_huge_scores_that_key_biases_give():
         BlockAttention(in_bfloat16)(q, torch.stack(kv), inputs, 0) for in_bfloat16 in (True, False)
     )
     assert (fast - exact).float().norm() < 0.02 * exact.float().norm()
+
+
+def test_attention_across_windows_is_plain_causal_attention_for_each_packed_sequence():
+    lengths, generator = [700, 3, 257, 513], torch.Generator().manual_seed(0)
+    q, kv = (torch.randn(*shape, 16, generator=generator) for shape in ((1473, 6), (2, 1473, 2)))
+    q *= torch.tensor([1, 1, 5, 5, 40, 40])[:, None]  # so that in some rows one side of a window has it all
+    segments = [Segment(np.zeros(length, np.uint32), 0, range(0)) for length in lengths]
+    packed = BlockAttention()(q, kv, Batch(segments, 1, NO_TILES).to(q.device), 0)
+    for actual, *own in zip(*(x.split(lengths) for x in (packed, q, *kv)), strict=True):
+        operands = (x.double().transpose(0, 1) for x in own)
+        expected = scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
+        torch.testing.assert_close(actual, expected.transpose(0, 1).float(), atol=1e-4, rtol=0)
 
 
 def test_a_hybrid_agrees_with_step_by_step_decoding(tmp_path):

@@ -1,6 +1,8 @@
 """Causal attention in plain PyTorch, with the same bits however a sequence is cut."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -10,10 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from verifier.engine.device import upload
-from verifier.engine.model.batch import Batch, Inputs, round_up
+from verifier.engine.model.batch import Batch, Inputs
 from verifier_kernels.twins import BLOCK
 
 NO_TILES = 1 << 30
+WINDOW = 256  # positions
+CONTIGUOUS = torch.contiguous_format
+
+_cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # which also gives the log-sum-exp
 
 
 class Attend(Protocol):
@@ -24,20 +30,32 @@ class Attend(Protocol):
         """q: [rows, heads, size]. kv: [2, rows, kv heads, size], already copied into the histories."""
 
 
+class Far(NamedTuple):
+    """One sequence's blocks that see keys before their own window."""
+
+    keys: slice  # all such keys of the sequence
+    windows: list[tuple[int, Tensor]]  # how many of them a window sees, and its blocks' places in `queries`
+
+
 class Plan(NamedTuple):
-    """A batch's blocks of 64 positions, regrouped so that those at one position go through one matmul.
+    """A batch's blocks of 64 positions, regrouped so that those at one place in a window share a matmul.
 
     Every index picks one head of one row. A short last block repeats its last row, which the mask hides.
     """
 
     queries: Tensor  # [blocks, kv heads, group, 64]
     own_keys: Tensor  # [blocks, kv heads, 1, 64]
-    keys: list[Tensor]  # for each position: [its blocks, kv heads, the keys that they see]
+    keys: list[Tensor]  # for each place: [its blocks, kv heads, the keys that they see in their windows]
     results: Tensor  # [rows, heads]: the inverse of `queries`
+    far: list[Far]
 
 
 class BlockAttention:
-    """Every matrix that it multiplies has a shape that depends on the position alone."""
+    """Every matrix that it multiplies has a shape that depends on the position alone.
+
+    In float32 on a CPU, a block attends to its own window of positions under a mask, and then to all earlier
+    keys. Those need no mask and no copy for each block, and a whole window's blocks keep the cores busy.
+    """
 
     tile = NO_TILES
 
@@ -49,22 +67,11 @@ class BlockAttention:
     def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
         batch = inputs.batch
         if batch not in self._plans:
-            self._plans[batch] = _plan(batch, q, kv.shape[2])
+            window = WINDOW if q.is_cpu and not self._in_bfloat16 else NO_TILES
+            self._plans[batch] = _plan(batch, q, kv.shape[2], window)
         plan = self._plans[batch]
-        keys, values = keys_in_tile(kv, batch, layer)
-        queries = _pick(q, plan.queries)
-        out = torch.empty_like(queries)
-        future = q.new_full((BLOCK, BLOCK), -torch.inf).triu_(1).repeat(queries.shape[2], 1)
-        offsets = (queries * _pick(keys, plan.own_keys)).sum(4, keepdim=True) if self._in_bfloat16 else None
-        stop = 0
-        for seen in plan.keys:
-            blocks = slice(stop, stop := stop + len(seen))
-            operands = queries[blocks].flatten(2, 3), _pick(keys, seen), _pick(values, seen), future
-            if offsets is None:
-                out[blocks].flatten(2, 3).copy_(_in_float32(*operands))
-            else:
-                _in_bfloat16(*operands, offsets[blocks].flatten(2, 3), out[blocks].flatten(2, 3))
-        return _pick(out, plan.results)
+        attend = _in_bfloat16 if self._in_bfloat16 else _in_float32
+        return _pick(attend(_pick(q, plan.queries), *keys_in_tile(kv, batch, layer), plan), plan.results)
 
 
 def keys_in_tile(kv: Tensor, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
@@ -82,46 +89,87 @@ def _pick(heads: Tensor, indices: Tensor) -> Tensor:
     return heads.view(-1, heads.shape[-1]).index_select(0, indices.flatten()).view(*indices.shape, -1)
 
 
-def _plan(batch: Batch, q: Tensor, kv_heads: int) -> Plan:
+def _plan(batch: Batch, q: Tensor, kv_heads: int, window: int) -> Plan:
     rows, heads, _ = q.shape
     kv_head, head = np.arange(kv_heads)[:, None], np.arange(heads).reshape(kv_heads, -1, 1)
-    queries, keys = defaultdict(list), defaultdict(list)
-    first_key = 0
-    for segment, own in zip(batch.segments, batch.rows, strict=True):
-        positions = np.minimum(np.arange(round_up(segment.stop, BLOCK)), segment.stop - 1)
-        key_indices = (first_key + positions) * kv_heads + kv_head
-        for start in range(segment.start, segment.stop, BLOCK):
-            queries[start].append(
-                (own.start - segment.start + positions[start : start + BLOCK]) * heads + head
-            )
-            keys[start].append(key_indices[:, : start + BLOCK])
-        first_key += segment.stop
-    gathered = np.concatenate(list(queries.values()))
-    seen = [np.stack(indices) for indices in keys.values()]
+    first_keys = [0, *accumulate(segment.stop for segment in batch.segments)]
+    blocks = sorted(
+        (start % window, index, start)
+        for index, segment in enumerate(batch.segments)
+        for start in range(segment.start, segment.stop, BLOCK)
+    )
+    queries, keys = [], defaultdict(list)
+    far: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, (place, index, start) in enumerate(blocks):
+        segment = batch.segments[index]
+        positions = np.minimum(np.arange(start - place, start + BLOCK), segment.stop - 1)
+        queries.append((batch.rows[index].start - segment.start + positions[-BLOCK:]) * heads + head)
+        keys[place].append((first_keys[index] + positions) * kv_heads + kv_head)
+        if start > place:
+            far[index][start - place].append(number)
+    gathered, seen = np.stack(queries), [np.stack(indices) for indices in keys.values()]
     own_keys = np.concatenate([indices[:, :, None, -BLOCK:] for indices in seen])
     results = np.zeros(rows * heads, np.int64)
     real, first_place = np.unique(gathered, return_index=True)
     results[real] = first_place
     arrays = upload([gathered, own_keys, results.reshape(rows, heads), *seen], q.device)
-    return Plan(arrays[0], arrays[1], arrays[3:], arrays[2])
+    earlier = [
+        Far(
+            slice(first_keys[index], first_keys[index] + max(windows)),
+            [(count, torch.tensor(numbers)) for count, numbers in windows.items()],
+        )
+        for index, windows in far.items()
+    ]
+    return Plan(arrays[0], arrays[1], arrays[3:], arrays[2], earlier)
 
 
-def _in_float32(q: Tensor, keys: Tensor, values: Tensor, future: Tensor) -> Tensor:
-    """All [blocks, kv heads, rows, size]. `future` masks the last 64 keys."""
-    mask = pad(future.float(), (keys.shape[2] - BLOCK, 0))
-    return scaled_dot_product_attention(q.float(), keys.float(), values.float(), mask)
+def _places(plan: Plan) -> Iterator[tuple[slice, Tensor]]:
+    """The blocks at each place, and the keys that they see."""
+    stop = 0
+    for seen in plan.keys:
+        yield slice(stop, stop := stop + len(seen)), seen
 
 
-def _in_bfloat16(
-    q: Tensor, keys: Tensor, values: Tensor, future: Tensor, offsets: Tensor, out: Tensor
-) -> None:
+def _future(queries: Tensor) -> Tensor:
+    """The mask over a block's own 64 keys, for every head of a group."""
+    return queries.new_full((BLOCK, BLOCK), -torch.inf).triu_(1).repeat(queries.shape[2], 1)
+
+
+def _in_float32(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+    """queries: [blocks, kv heads, group, 64, size], as is the result. The others: [keys, kv heads, size]."""
+    q, future = queries.flatten(2, 3).float(), _future(queries).float()
+    out = torch.empty_like(q, dtype=q.dtype if plan.far else queries.dtype)
+    lse = q.new_empty(q.shape[:3])
+    for blocks, seen in _places(plan):
+        operands = q[blocks], _pick(keys, seen).float(), _pick(values, seen).float()
+        mask = pad(future, (seen.shape[2] - BLOCK, 0))
+        if q.is_cpu:
+            out[blocks], lse[blocks] = _cpu_flash(*operands, attn_mask=mask)
+        else:
+            out[blocks] = scaled_dot_product_attention(*operands, mask)
+    for far in plan.far:
+        kv = [x[far.keys].transpose(0, 1).to(q.dtype, memory_format=CONTIGUOUS) for x in (keys, values)]
+        for count, own in far.windows:
+            shared = (x[:, :count].expand(len(own), -1, -1, -1) for x in kv)
+            other, other_lse = _cpu_flash(q.index_select(0, own), *shared)
+            near = out.index_select(0, own)
+            inverse_share = (lse[own] - other_lse).exp_().add_(1)[..., None]
+            out.index_copy_(0, own, near.add_(other.sub_(near).div_(inverse_share)))
+    return out.to(queries.dtype)
+
+
+def _in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
     """The same on oneDNN's bf16 matmuls, which is twice as fast where torch's own kernel lacks AMX.
 
     Those round the scores to bf16. So each row first loses its score against itself, which the softmax
     ignores: scores in the thousands, as Qwen2's biases give, become small enough to keep their precision.
     """
-    q, keys, values, offsets, out = (x.flatten(0, 1) for x in (q, keys, values, offsets, out))
-    scale = q.shape[2] ** -0.5
-    scores = torch.baddbmm(offsets, q, keys.mT, beta=-scale, alpha=scale)
-    scores[..., -BLOCK:].add_(future)
-    torch.bmm(scores.softmax(2), values, out=out)
+    out, future, scale = torch.empty_like(queries), _future(queries), queries.shape[4] ** -0.5
+    offsets = (queries * _pick(keys, plan.own_keys)).sum(4, keepdim=True)
+    for blocks, seen in _places(plan):
+        q, offset, result = (x[blocks].flatten(2, 3).flatten(0, 1) for x in (queries, offsets, out))
+        k, v = (_pick(x, seen).flatten(0, 1) for x in (keys, values))
+        scores = torch.baddbmm(offset, q, k.mT, beta=-scale, alpha=scale)
+        scores[..., -BLOCK:].add_(future)
+        torch.bmm(scores.softmax(2), v, out=result)
+    return out
