@@ -179,6 +179,8 @@ class Assessor:
                 evidence["draw"] = None if claim.seed is None else claim.digest(with_answer=True)[:4].hex()
             # The seed's replay allows for any truncation, but not for another temperature.
             is_sure = is_followed and all(x.temperature == drawn.sampling.temperature for x in drawn.defaults)
+            # One wrong guess could put the rest of the tokens out of step with the seed's noise.
+            is_sure &= claim.recovery.guessed is None or is_greedy(drawn.sampling)
             replayed = SeedTest(drawn, claim, self._vocab_size, drawn.doubtful, is_sure)
             findings.append(replayed.finding())
             evidence["exactness"] = replayed.exactness()

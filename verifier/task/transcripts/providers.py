@@ -12,8 +12,8 @@ from verifier.task.assessment.logprobs import MIN_WIDTH
 from verifier.task.assessment.pool import REVIEW_EVIDENCE, WorkerRecord
 from verifier.task.assessment.record import Assessment, Decision, Status
 
-# In nats: between 4-bit copies of SmolLM2-135M and its larger sibling. docs/check.md has the measurements.
-ANOTHER_MODEL_ERROR = 0.78
+# In nats: between 4-bit copies of SmolLM2-135M and its larger sibling. docs/probe.md has the measurements.
+ANOTHER_MODEL_ERROR = 0.75
 MAX_ERRORS, MAX_MESSAGES, SHOWN_REASONS = 1000, 32, 4
 LOGPROB_TESTS, TOKEN_TESTS = ("model", "opening", "level"), ("sampling", "excluded", "seed")
 TOPICS = dict.fromkeys((*LOGPROB_TESTS, "spike", "claims"), "model") | dict.fromkeys(TOKEN_TESTS, "sampling")

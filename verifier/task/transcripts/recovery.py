@@ -21,7 +21,7 @@ class Output:
     guessed: list[bool] = field(default_factory=list)
     silent: list[bool] = field(default_factory=list)  # a known quirk explains why the token has no row
     is_given: bool = False  # the server listed the ids themselves
-    is_invented: bool = False  # we had to make up the markup around reasoning or tool calls
+    is_invented: bool = False  # we made up the markup of reasoning or calls, or a broken character
 
     def add(self, id: int, row: Row | None = None, *, guessed: bool = False, silent: bool = False) -> None:
         self.ids.append(id)
@@ -127,7 +127,7 @@ def _from_text(answer: Answer, prompt: list[int], tokenizer: Tokenizer) -> Outpu
     message, context = answer.message, prompt[-8:]
     before = tokenizer.decode(context)
     text = _as_written(answer, before, tokenizer)
-    output = Output(is_invented=bool(message and (message.reasoning or message.calls)))
+    output = Output(is_invented=bool(message and (message.reasoning or message.calls)) or "\ufffd" in text)
     # A SentencePiece tokenizer puts a space before a text that stands alone, so a line break goes first.
     lead = [] if tokenizer.vocabulary.is_byte_level else tokenizer.encode("\n")
     ids = tokenizer.encode("\n" + text) if lead else []
