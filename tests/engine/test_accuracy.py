@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from safetensors.torch import load_file
+from torch.nn.functional import scaled_dot_product_attention
 
 from support.checkpoints import publish_multimodal, quantise_blocks, quantise_channels, save_tiny, tiny_model
 from support.engines import DEVICES, WIDE_HYBRID, logprob_errors, open_engine, reference_logits, request
