@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch.nn.functional import linear
 
-from verifier.bench.timing import best_seconds, seconds
+from verifier.bench.timing import seconds
 from verifier.bench.workloads import Sequence, count_tokens
 from verifier.engine.batching.runner import head_rows
 from verifier.engine.device import prepare
@@ -18,7 +18,7 @@ from verifier.engine.model.matmul import Library, block_fp8, libraries
 from verifier_kernels.activation import FP8, GROUP, Activation, Form, quantise
 
 MOST_WEIGHTS = {"cpu": 1 << 24, "cuda": 1 << 28}  # a larger matrix is timed on this many of them
-MOST_CALLS = {"cpu": 8, "cuda": 256}  # of one shape in a turn. A GPU needs many, to reach its steady clock.
+MOST_CALLS = {"cpu": 6, "cuda": 256}  # of one shape in a turn. A GPU needs many, to reach its steady clock.
 
 
 class Shape(NamedTuple):
@@ -56,7 +56,8 @@ class Floor:
         self._head = [_Matmul(*counted, matmuls.head_rows, *common) for counted in matmuls.head.items()]
 
     def libraries(self) -> list[str]:
-        return sorted({matmul.library for matmul in (*self._body, *self._head)})
+        """For each shape, the one that was fastest most often."""
+        return sorted({matmul.winners.most_common(1)[0][0] for matmul in (*self._body, *self._head)})
 
     def seconds(self, sequences: list[Sequence]) -> float:
         """Timed afresh, on full batches."""
@@ -71,18 +72,22 @@ class _Matmul:
         timed = min(shape.outputs, MOST_WEIGHTS[device.type] // shape.inputs // GROUP * GROUP)
         self._device, self._calls = device, min(count, MOST_CALLS[device.type])
         self._scale = count / self._calls * shape.outputs / timed / rows
-        self.library, self._multiply = min(
-            _candidates(shape._replace(outputs=timed), rows, dtype, device),
-            key=lambda candidate: best_seconds(candidate[1], device),
-        )
+        self._libraries = dict(_candidates(shape._replace(outputs=timed), rows, dtype, device))
+        self.winners: Counter[str] = Counter()
 
     def seconds_a_row(self) -> float:
-        def multiply() -> None:
-            for _ in range(self._calls):
-                self._multiply()
+        """Every library runs in every turn, so that one unlucky trial cannot raise the floor for good."""
+        elapsed, name = min((self._time(multiply), name) for name, multiply in self._libraries.items())
+        self.winners[name] += 1
+        return self._scale * elapsed
 
-        self._multiply()  # the cores may have been asleep
-        return self._scale * seconds(multiply, self._device)
+    def _time(self, multiply: Callable[[], object]) -> float:
+        def repeat() -> None:
+            for _ in range(self._calls):
+                multiply()
+
+        multiply()  # the cores may have been asleep
+        return seconds(repeat, self._device)
 
 
 def _candidates(
@@ -95,6 +100,7 @@ def _candidates(
         yield "block-fp8", partial(block_fp8, Activation(None, *quantise(x)), weight.to(FP8), scales)
         return
     ours = libraries(device, dtype)
-    for library in *ours, Library("torch", ours[0].dtype, linear):
+    has_plain = any(library.multiply is linear for library in ours)
+    for library in ours if has_plain else (*ours, Library("torch", ours[0].dtype, linear)):
         operands = x.to(library.dtype), library.pack(weight.to(library.dtype)), None
         yield library.name, partial(library.multiply, *operands)

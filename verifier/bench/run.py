@@ -120,7 +120,7 @@ class _Run:
             if compared and isinstance(runner := self._engine.runner, PackedRunner):
                 matmuls = Matmuls.of(runner.decoder, self._engine.info.batch_tokens)
                 floor = stack.enter_context(Apart(partial(Floor, matmuls)))
-                report.floor_libraries = floor.call(Floor.libraries)
+                floor.call(Floor.seconds, [])  # to warm up
             if server:
                 report.against = server.compare(self._engine, self._tokens.round("chat"))
             self._warm_up(self._verifier)
@@ -131,6 +131,8 @@ class _Run:
                 if floor:
                     rivals["floor"] = partial(floor.call, Floor.seconds)
                 report.rows.append(self._row(name, rivals))
+            if floor:
+                report.floor_libraries = floor.call(Floor.libraries)
         if MULTI_TURN in options.workloads:
             report.multi_turn = self._row(MULTI_TURN, {})
 
