@@ -107,6 +107,7 @@ def _keep_freed_memory() -> None:
 
 def software_stack(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     stack = {
+        "arithmetic": "2",  # raise it in any release that may move a value's bits, or an honest replay fails
         "device": device.type,
         "dtype": str(dtype).removeprefix("torch."),
         "torch": str(torch.__version__),
