@@ -25,6 +25,7 @@ gpu-check:
 	$(RUN) -m pytest -m gpu tests/kernels tests/engine
 	$(RUN) -m verifier bench --shape qwen3-8b
 	$(RUN) -m verifier bench --shape qwen3.8-27b-fp8 --largest
+	$(RUN) -m verifier bench --shape qwen3.8-27b-fp8 --workload chat --no-transformers --weight-memory 13GB
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
