@@ -137,6 +137,7 @@ async def play(verifier, folder, patch):
 
         patch.setattr(Builder, "fetch_output", fetch)
         patch.setattr(Clock, "block_seconds", property(lambda _: 0.1, lambda *_: None), raising=False)
+        net.chain.hub.node(r.address).immune = True  # several cases are jailings, and a ban revokes the key
         net.faults.stalled = True
         cases = {r.assign(case.sort, case.peers, case.withheld): case for case in CASES.values()}
         net.step(3)  # the selection, and the peers' first messages
