@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from functools import reduce
+from itertools import accumulate
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support.assessment import checked, judged, statuses, without
 from support.shared import transcripts
 from verifier.engine.local import LocalEngine
 from verifier.task.assessment.pool import WorkerRecord
+from verifier.task.assessment.record import Decision
 from verifier.task.pipeline import Verifier
 from verifier.task.transcripts.calibration import calibrate
 
@@ -51,9 +54,22 @@ def task(line):
     return line["id"].split("/", 2)[2]
 
 
+HONEST_OUTPUTS = [(task(line), line["generated_token_ids"]) for line in LINES if line["class"] == "honest"]
+# The same answers under a seed that did not draw them. They are not fitted.
+MISSEEDED = [
+    line | {"class": f"misseeded {line['class']}", "sampling": line["sampling"] | {"seed": 900 + number}}
+    for number, line in enumerate(LINES)
+    if line["class"] in ("honest", "forged-tokens") and is_long(line) and not is_greedy(line)
+]
+
+
+def is_forgery(line):
+    """One that no honest engine gave too."""
+    return "forged" in line["class"] and (task(line), line["generated_token_ids"]) not in HONEST_OUTPUTS
+
+
 def assert_detection_rates(decisions):
     """`decisions` has one for each of LINES."""
-    honest_tokens = {task(line): line["generated_token_ids"] for line in LINES if kind(line) == "honest/vllm"}
 
     def share(wanted, chosen):
         picked = [d for line, d in zip(LINES, decisions, strict=True) if is_long(line) and chosen(line)]
@@ -63,9 +79,6 @@ def assert_detection_rates(decisions):
     def flagged(chosen):
         return share(("rejected", "needs_review"), chosen)
 
-    def is_forged(line):
-        return line["class"] == "forged-tokens" and line["generated_token_ids"] != honest_tokens[task(line)]
-
     for engine in ("honest/vllm", "honest/llama.cpp"):
         assert share(("rejected",), lambda line, engine=engine: kind(line) == engine) == 0
         assert share(("approved",), lambda line, engine=engine: kind(line) == engine) >= 0.9
@@ -73,8 +86,8 @@ def assert_detection_rates(decisions):
         assert flagged(lambda line, cheat=cheat: kind(line) == cheat) == 1
     assert flagged(lambda line: line["class"] == "altered-prompt") >= 0.9
     assert flagged(lambda line: kind(line) == "quantised/int8") >= 0.55
-    assert flagged(lambda line: is_forged(line) and is_greedy(line)) == 1
-    assert flagged(lambda line: line["class"] == "forged-tokens" and not is_greedy(line)) >= 0.35
+    assert flagged(lambda line: is_forgery(line) and is_greedy(line)) == 1
+    assert flagged(lambda line: is_forgery(line) and not is_greedy(line)) >= 0.95
 
 
 def assert_bundled_profile_separates(verifier):
@@ -103,6 +116,24 @@ def assert_pools_separate(held_out):
             assert record.decision == ("approved" if name.startswith("honest") else "rejected"), name
 
 
+def assert_a_wrong_seed_accuses_nobody_and_saves_no_forger(held_out):
+    decided = [(line, result.assessment.decision) for line, result in zip(MISSEEDED, held_out, strict=True)]
+    assert "rejected" not in {decision for line, decision in decided if "honest" in line["class"]}
+    assert np.mean([decision != "approved" for line, decision in decided if is_forgery(line)]) >= 0.9
+
+
+def tasks_until_rejected(held_out, name):
+    """In 200 random orders, from the tokens alone, as if an honest prefill had given the logprobs."""
+    tasks = [
+        result.assessment.replace(decision=Decision.APPROVED, sampling_evidence=None)
+        for line, result in zip(LINES, held_out, strict=True)
+        if kind(line) == name and is_long(line)
+    ]
+    orders = (Random(seed).sample(tasks, len(tasks)) for seed in range(200))
+    lives = (accumulate(order, WorkerRecord.with_task, initial=WorkerRecord()) for order in orders)
+    return [next((record.tasks for record in life if record.convicted), np.inf) for life in lives]
+
+
 def assert_close_to_vllm_prefill(held_out):
     differences = [
         np.abs(result.sample.scored.scores.logprob - line["peer_prefill"]["logprobs"])
@@ -116,7 +147,11 @@ def assert_close_to_vllm_prefill(held_out):
 # One test, so that parallel runs do not each score the whole file.
 def test_honest_transcripts_pass_and_cheats_are_caught_with_bundled_and_held_out_bounds(verifier):
     assert_bundled_profile_separates(verifier)
-    held_out = calibrate(LINES, verifier).held_out
+    judged_apart = calibrate(LINES + MISSEEDED, verifier).held_out
+    held_out = judged_apart[: len(LINES)]
+    assert_a_wrong_seed_accuses_nobody_and_saves_no_forger(judged_apart[len(LINES) :])
+    assert max(tasks_until_rejected(held_out, "quantised/fp8")) <= 16
+    assert min(tasks_until_rejected(held_out, "honest/vllm")) == np.inf
     assert_detection_rates([result.assessment.decision for result in held_out])
     assert_pools_separate(held_out)
     assert_close_to_vllm_prefill(held_out)

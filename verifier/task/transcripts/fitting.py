@@ -39,7 +39,7 @@ FLOORS = {"rank_delta_nonzero_rate": 0.34, "topk_jaccard_mean": 0.15}
 # What they take in place of PASS_MARGIN. Most rank rates are zero, which no bell curve describes.
 TAIL_MARGINS = {"rank_delta_nonzero_rate": 0.0, "topk_jaccard_mean": 1.0}
 CLOSE = 1.0  # nats between two tokens that noise might reorder
-FLIP_MARGIN = 1.25  # over the mean error of those gaps, since a record's bets run for a Worker's whole life
+FLIP_MARGIN = 1.6  # over the mean error of those gaps, since a record's bets run for a Worker's whole life
 
 
 @dataclass(frozen=True, repr=False)
