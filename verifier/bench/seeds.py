@@ -23,7 +23,7 @@ from verifier_kernels.operations import TWINS
 
 SAMPLING = Sampling(temperature=0.7)
 # How fast a row's logits fall with the log of the rank. These give about the entropy of SmolLM2's answers.
-SLOPES = 1.05, 6.0
+FLATTEST, STEEPEST = 1.05, 6.0
 
 
 @dataclass
@@ -60,7 +60,7 @@ def chat_logits(rows: int, vocab_size: int, seed: int) -> Tensor:
     """Zipf's law, from rows that are all but forced to rows with many good tokens."""
     random = np.random.default_rng(seed)
     falls = np.log1p(random.permutation(vocab_size), dtype=np.float32)
-    slopes = np.exp(random.uniform(*np.log(SLOPES), size=rows))
+    slopes = np.exp(random.uniform(np.log(FLATTEST), np.log(STEEPEST), rows))
     logits = [20 - float(slope) * np.roll(falls, random.integers(vocab_size)) for slope in slopes]
     return torch.from_numpy(np.stack(logits)).bfloat16()
 
