@@ -153,7 +153,7 @@ def test_a_fast_attention_that_fails_gives_way_to_the_plain_one(monkeypatch, cap
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     chosen = attending.choose_attention(TWINS, SHAPE, CPU, torch.bfloat16, 2048)
-    assert (chosen.name == "blocks" and cause in caplog.text) if cause else chosen.name == "blocks-bf16"
+    assert chosen.name == ("blocks-fp32" if cause else "blocks-bf16") and (cause or "") in caplog.text
 
 
 @pytest.mark.parametrize(("drift", "name"), [(0, "flash+cudnn"), (1e-5, "flash")])

@@ -60,7 +60,7 @@ class BlockAttention:
     tile = NO_TILES
 
     def __init__(self, in_bfloat16: bool = False) -> None:
-        self.name = "blocks-bf16" if in_bfloat16 else "blocks"
+        self.name = "blocks-bf16" if in_bfloat16 else "blocks-fp32"
         self._in_bfloat16 = in_bfloat16
         self._plans: WeakKeyDictionary[Batch, Plan] = WeakKeyDictionary()
 
