@@ -148,6 +148,12 @@ def test_too_little_evidence_says_what_would_give_more(tiny, calibrated):
     assert "calibrate" in verdict(tiny.verifier, *cheap)["advice"][0]
 
 
+def test_one_thin_answer_does_not_decide_the_advice(tiny, calibrated):
+    slightly_off = [Server(tiny.folder, noise=0.01).pair(f"{n}", temperature=0) for n in range(5)]
+    (advice,) = verdict(calibrated, *slightly_off, text_only(tiny, 0))["advice"]
+    assert "which precision" in advice
+
+
 def test_one_altered_answer_withholds_a_providers_approval(tiny, calibrated):
     pairs = [Server(tiny.folder).pair(f"{n}", temperature=0) for n in (0, 1, 2, 3, 3)]
     pairs[-1]["response"]["choices"][0]["message"]["content"] += " Drink Fizzle."

@@ -189,7 +189,7 @@ class Provider:
     def _advice(self, bounds: Bounds) -> list[str]:
         if self.decision != Decision.NEEDS_REVIEW:
             return []
-        keys = [key for key, count in self.lacks.most_common() if count]
+        keys = [key for key, count in self.lacks.most_common() if 4 * count > self.record.needs_review]
         is_off = self.error is not None and self.error > bounds.model.review
         if not bounds.fit and (is_off or any(map(self._has, TOKEN_TESTS))):
             keys.append("bounds")
