@@ -1,6 +1,8 @@
 """Keystores, and the commands that make and read them."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -93,3 +95,13 @@ def test_bad_keystore_names_its_cause(tmp_path, document, reason):
     (tmp_path / "key.json").write_text(document if isinstance(document, str) else json.dumps(document))
     with pytest.raises(BadInput, match=reason):
         load_key(tmp_path / "key.json", "word")
+
+
+def test_deep_json_is_still_an_error_and_no_crash_once_a_key_is_loaded(tmp_path):
+    (tmp_path / "key").write_text(json.dumps(FOREIGN))
+    script = (
+        "import json, pathlib; from verifier.network.keystore import load_key; "
+        "load_key(pathlib.Path('key'), 'testpassword'); json.loads('[' * 200_000)"
+    )
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 1 and "RecursionError" in ran.stderr

@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from eth_keyfile.keyfile import create_keyfile_json, decode_keyfile_json
 from pydantic import Field
 
 from verifier.errors import BadInput
@@ -22,6 +22,15 @@ MAX_FILE_BYTES = 64 << 10
 MAX_NONCE = 2**64 - 2
 SCRYPT_COST = 1 << 18  # geth's standard: 256 MiB and about a second
 MAX_SCRYPT_WORK, MAX_PBKDF2_ROUNDS = 1 << 23, 10_000_000  # the first is n * r * p, or 1 GiB
+
+
+def _keyfile() -> Any:
+    """Importing it raises the recursion limit to 100,000, at which deeply nested JSON kills the process."""
+    limit = sys.getrecursionlimit()
+    from eth_keyfile import keyfile
+
+    sys.setrecursionlimit(limit)
+    return keyfile
 
 
 class _Proof(Document):
@@ -109,7 +118,7 @@ def save_key(path: Path, key: SigningKey, password: str, *, cost: int | None = N
     if not password:
         raise BadInput("the password is empty")
     require_unused(path)
-    document = create_keyfile_json(
+    document = _keyfile().create_keyfile_json(
         key.secret, _encoded(password), kdf="scrypt", iterations=cost or SCRYPT_COST
     )
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -132,7 +141,7 @@ def load_key(path: Path, password: str) -> SigningKey:
         work = int(settings.get("n", 0)) * int(settings.get("r", 0)) * int(settings.get("p", 0))
         if work > MAX_SCRYPT_WORK or int(settings.get("c", 0)) > MAX_PBKDF2_ROUNDS:
             raise BadInput(f"{path} asks for more work to derive its key than any real keystore does")
-        return SigningKey(decode_keyfile_json(document, _encoded(password)))
+        return SigningKey(_keyfile().decode_keyfile_json(document, _encoded(password)))
     except BadInput:
         raise
     except Exception as error:  # eth-keyfile validates little, so a damaged file can raise anything
