@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from support import scripted
-from support.scripted import KilledOnce, Scripted, is_running, request, wait_until
+from support.scripted import KilledOnce, Scripted, is_running, request
 from support.tasks import made_up_task
+from support.waiting import wait_until
 from verifier import Verifier
 from verifier.cli.engines import chosen_engine
 from verifier.engine.interface import EngineConfig
@@ -73,7 +74,7 @@ def test_replica_killed_in_mid_batch_changes_no_value_root(tiny_profile, tiny_ve
 
         assert [verified.receipt.verifier_value_root for verified in verifier.verify_many(tasks)] == expected
         assert (tmp_path / "killed").exists()
-        wait_until(lambda: cluster.restarts and len(cluster.replicas) == 2, PATIENCE)
+        wait_until(lambda: cluster.restarts and len(cluster.replicas) == 2)
         assert cluster.restarts == 1
         processes |= {replica.pid for replica in cluster.replicas}
     wait_until(lambda: not any(map(is_running, processes)))

@@ -8,7 +8,8 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 
-from support.scripted import BREAK, CRASH, HOLD, REFUSE, SHOUT, Scripted, is_running, request, wait_until
+from support.scripted import BREAK, CRASH, HOLD, REFUSE, SHOUT, Scripted, is_running, request
+from support.waiting import wait_until
 from verifier.engine.interface import EngineConfig
 from verifier.engine.remote.supervised import SupervisedEngine
 from verifier.errors import BadInput, EngineFault

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -19,14 +18,6 @@ ANSWER, HOLD, CRASH, BREAK, REFUSE, SHOUT, STALL_ONCE, BREAK_ONCE = range(8)
 
 def request(action=ANSWER, length=4):
     return Request(np.array([action], np.uint32), np.arange(length, dtype=np.uint32), 2)
-
-
-def wait_until(condition, seconds=90):
-    stop = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < stop, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def is_running(pid):

@@ -1,1 +1,1 @@
-"""The V3 wire's bytes and rules, as pure functions: no GPU, clock or network."""
+"""The bytes and rules of wire v0.6.1, as pure functions: no GPU, clock or network."""
