@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from support.waiting import wait_until
 from verifier.engine.interface import EngineInfo, Request, Scores
 from verifier.errors import BadInput, EngineFault
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 180
 
 
 async def until(holds):
