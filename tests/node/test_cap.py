@@ -9,7 +9,7 @@ from support.node import LONG, in_a_loop, rig
 from support.waiting import until
 from verifier.node.doctor.operator import examine_standing
 from verifier.node.doctor.state import read_state
-from verifier.node.exposure import Exposure
+from verifier.node.fitness.exposure import Exposure
 from verifier.node.journal.store import Journal
 from verifier.node.standing import LAG_BLOCKS
 

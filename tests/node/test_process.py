@@ -243,7 +243,7 @@ async def test_a_reset_chain_is_known_by_a_blocks_hash_and_a_lagging_one_is_not_
 
 @in_a_loop
 async def test_a_rotation_is_crossed_with_a_duty_open_and_no_restart(tiny_verifier, tmp_path, monkeypatch):
-    monkeypatch.setattr("verifier.node.rotation._PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("verifier.node.fitness.rotation._PAUSE_SECONDS", 0.1)
     async with rig(tiny_verifier, tmp_path, **LONG) as r:
         task_id, deadline = await committed_then_stopped(r)
         r.net.rotate(r.address, (new := SigningKey()).public_key, at=deadline - 1)

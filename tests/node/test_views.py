@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from verifier.cli.app import app
 from verifier.errors import BadInput
-from verifier.node.heartbeat import Heartbeat
 from verifier.node.journal.record import DutyRecord, Outcome, Step
 from verifier.node.journal.store import Journal
 from verifier.node.journal.views import board, duty_status
+from verifier.node.reporting.heartbeat import Heartbeat
 from verifier.protocol.judgment import Verdict
 from verifier.task.assessment.record import Assessment, Finding, Status
 

@@ -9,9 +9,9 @@ from verifier.errors import VerifierError
 from verifier.network.builders.candidacy import Announcement
 from verifier.network.chain.views import ActiveTask, TaskParams, Window
 from verifier.network.errors import NotYet
-from verifier.node.capacity import has_time, seconds_needed
 from verifier.node.duty.state import Duty
-from verifier.node.fitness import Fitness
+from verifier.node.fitness.capacity import has_time, seconds_needed
+from verifier.node.fitness.obstacles import Fitness
 from verifier.node.journal.record import DutyKey, DutyRecord, Step
 from verifier.node.journal.store import DISK_ERRORS
 from verifier.node.logs import event

@@ -13,15 +13,15 @@ from verifier.node.drain import last_height, patience
 from verifier.node.duty.lifecycle import serve
 from verifier.node.duty.retention import prune
 from verifier.node.duty.state import Duty
-from verifier.node.fitness import Fitness
+from verifier.node.fitness.obstacles import Fitness
+from verifier.node.fitness.rotation import Rotation
+from verifier.node.fitness.support import Support
+from verifier.node.fitness.upkeep import Upkeep
 from verifier.node.journal.record import DutyKey, DutyRecord, Step
 from verifier.node.keys import Keyring
 from verifier.node.logs import event
-from verifier.node.reporting import Reporting
-from verifier.node.rotation import Rotation
+from verifier.node.reporting.reporter import Reporting
 from verifier.node.services import Services
-from verifier.node.support import Support
-from verifier.node.upkeep import Upkeep
 from verifier.node.waiting import Background, persist
 
 _UPKEEP_SECONDS, _PRUNE_BLOCKS = 2, 50

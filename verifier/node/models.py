@@ -21,8 +21,8 @@ from verifier.models.profiles import ModelProfile, find_bundled, load_profile
 from verifier.network.chain.client import Chain
 from verifier.network.chain.views import ProfileState
 from verifier.network.manifests import fetch_manifest
-from verifier.node.heartbeat import LoadedModel
 from verifier.node.logs import event
+from verifier.node.reporting.heartbeat import LoadedModel
 from verifier.node.settings import ServedProfile, Settings
 from verifier.node.waiting import Background, in_own_thread, persist
 from verifier.protocol.profile import Profile

@@ -15,15 +15,15 @@ from verifier.errors import BadInput, Unavailable
 from verifier.network.hedge import cancel
 from verifier.node.daemon import Node
 from verifier.node.drain import patience
-from verifier.node.endpoints import open_endpoints
+from verifier.node.fitness.troubles import Troubles
 from verifier.node.journal.record import DutyRecord
 from verifier.node.journal.store import Journal
 from verifier.node.keys import Keyring
 from verifier.node.logs import event
 from verifier.node.metrics import Metrics
+from verifier.node.reporting.endpoints import open_endpoints
 from verifier.node.settings import Settings
 from verifier.node.startup import duties_at_risk, open_services
-from verifier.node.troubles import Troubles
 from verifier.node.waiting import Background, persist
 
 T = TypeVar("T")

@@ -13,11 +13,11 @@ from verifier.network.chain.client import Chain
 from verifier.network.chain.sender import Sender
 from verifier.network.identity import Identity
 from verifier.node.clock import Clock
+from verifier.node.fitness.troubles import Troubles
 from verifier.node.journal.store import Journal
 from verifier.node.metrics import Metrics
 from verifier.node.models import Models
 from verifier.node.settings import Settings
-from verifier.node.troubles import Troubles
 
 P = ParamSpec("P")
 T = TypeVar("T")

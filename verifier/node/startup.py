@@ -17,7 +17,8 @@ from verifier.network.http import chain_tls
 from verifier.network.identity import Identity
 from verifier.node.clock import Clock
 from verifier.node.daemon import Node
-from verifier.node.history import check_history
+from verifier.node.fitness.history import check_history
+from verifier.node.fitness.troubles import Troubles
 from verifier.node.journal.database import require_owner
 from verifier.node.journal.record import DutyRecord
 from verifier.node.journal.store import DISK_ERRORS, Journal
@@ -26,7 +27,6 @@ from verifier.node.metrics import Metrics
 from verifier.node.models import Engines, Models
 from verifier.node.services import Services
 from verifier.node.settings import Settings
-from verifier.node.troubles import Troubles
 from verifier.node.waiting import Background, persist
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from verifier.errors import VerifierError
 from verifier.models.folder import find_problems, locate
 from verifier.network.chain.client import Chain
-from verifier.node.capacity import has_time, seconds_needed
 from verifier.node.doctor.finding import Finding, Status, failed, judged
-from verifier.node.heartbeat import LoadedModel
+from verifier.node.fitness.capacity import has_time, seconds_needed
 from verifier.node.models import Models, resolve_profile
+from verifier.node.reporting.heartbeat import LoadedModel
 from verifier.node.settings import ServedProfile, Settings
 from verifier.node.waiting import Background
 

@@ -10,11 +10,11 @@ from verifier.network.chain.sender import Sender
 from verifier.node.doctor import engine, network, operator
 from verifier.node.doctor.finding import Finding, Status, failed, passed, skipped
 from verifier.node.doctor.state import State, examine_state, read_state
+from verifier.node.fitness.troubles import Troubles
 from verifier.node.keys import Keyring, read_binding
 from verifier.node.metrics import Metrics
 from verifier.node.settings import Settings
 from verifier.node.startup import connect_builders, connect_chain
-from verifier.node.troubles import Troubles
 
 _NEED_THE_KEY = "builders", "streams", "fees", "bond", "support", "jail"
 _NEED_THE_MODEL = "memory", "speed", "start"

@@ -17,7 +17,7 @@ from verifier.network.errors import Malformed
 from verifier.node.clock import MAX_LAG_SECONDS
 from verifier.node.doctor.finding import Finding, Status, failed, judged, passed, skipped
 from verifier.node.doctor.state import State
-from verifier.node.history import ChainWasReset, check_history
+from verifier.node.fitness.history import ChainWasReset, check_history
 from verifier.node.settings import Settings
 
 _APART_BLOCKS, _RATE_BLOCKS, _BIND_SECONDS = 5, 21, 10

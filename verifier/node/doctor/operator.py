@@ -9,9 +9,9 @@ from verifier.network.chain.views import ServiceKey
 from verifier.network.identity import Identity
 from verifier.node.doctor.finding import Finding, Status, failed, judged, passed
 from verifier.node.doctor.state import State, read_state
-from verifier.node.exposure import Exposure
+from verifier.node.fitness.exposure import Exposure
+from verifier.node.fitness.rotation import require_fees
 from verifier.node.keys import Keyring
-from verifier.node.rotation import require_fees
 from verifier.node.settings import Settings
 from verifier.node.standing import Standing, read_standing
 

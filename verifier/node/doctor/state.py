@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from verifier.engine.sizes import size_text
 from verifier.errors import VerifierError
 from verifier.node.doctor.finding import Finding, Status, failed, judged, passed
-from verifier.node.heartbeat import Heartbeat
 from verifier.node.journal import queries
 from verifier.node.journal.database import JOURNAL_FILE, open_for_reading, read_meta, require_owner
 from verifier.node.journal.lock import is_locked
 from verifier.node.journal.record import DutyRecord
+from verifier.node.reporting.heartbeat import Heartbeat
 from verifier.node.settings import Settings
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from verifier.errors import BadInput
-from verifier.node.heartbeat import Heartbeat
 from verifier.node.journal.database import open_for_reading, read_meta
 from verifier.node.journal.lock import is_locked
 from verifier.node.journal.queries import earned, find_duties
 from verifier.node.journal.record import DutyRecord, Outcome, Step
+from verifier.node.reporting.heartbeat import Heartbeat
 from verifier.task.assessment.record import Status
 
 View = dict[str, Any]

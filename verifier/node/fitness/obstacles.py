@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from verifier.node import logs
 from verifier.node.duty.state import Duty
-from verifier.node.exposure import Exposure
+from verifier.node.fitness.exposure import Exposure
 from verifier.node.journal.record import DutyKey, DutyRecord
 from verifier.node.metrics import Obstacles
 from verifier.node.services import Services

@@ -5,12 +5,12 @@ import math
 import time
 from contextlib import suppress
 
-from verifier.node.fitness import Fitness
-from verifier.node.heartbeat import Heartbeat
+from verifier.node.fitness.obstacles import Fitness
 from verifier.node.journal.record import Step
 from verifier.node.journal.store import DISK_ERRORS
 from verifier.node.logs import event
 from verifier.node.metrics import Obstacles
+from verifier.node.reporting.heartbeat import Heartbeat
 from verifier.node.services import Services
 
 _PART_OF_STARTING = "starting", "chain", "model", "streams"

@@ -14,9 +14,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from verifier.errors import BadInput
+from verifier.node.fitness.troubles import Troubles
 from verifier.node.metrics import Metrics
 from verifier.node.settings import MetricsSettings
-from verifier.node.troubles import Troubles
 from verifier.node.waiting import Background, persist
 
 

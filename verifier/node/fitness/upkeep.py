@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from verifier.node.fitness import Fitness
-from verifier.node.history import ChainWasReset, blocks_to_store, check_history
+from verifier.node.fitness.history import ChainWasReset, blocks_to_store, check_history
+from verifier.node.fitness.obstacles import Fitness
 from verifier.node.journal.store import DISK_ERRORS
 from verifier.node.services import Services
 
