@@ -110,7 +110,7 @@ class Baseline:
     def _layers_that_fit(self, dtype: torch.dtype) -> int:
         room, total = MEMORY_SHARE * describe(self._device).free_bytes, self._settings.num_hidden_layers
         sized = partial(self._build, dtype, device=torch.device("meta"))
-        counts = [total, *range((total - 1) // LAYER_STEP * LAYER_STEP, 0, -LAYER_STEP)]
+        counts: list[int] = [total, *range((total - 1) // LAYER_STEP * LAYER_STEP, 0, -LAYER_STEP)]
         return next((count for count in counts if sized(count).get_memory_footprint() <= room), counts[-1])
 
     def _build(self, dtype: torch.dtype, layers: int, device: torch.device) -> Any:
