@@ -42,6 +42,12 @@ def test_we_report_once_and_never_name_a_builder_that_served_us():
             assert now.builders_failed and peers.reported == 2
 
 
+def test_a_narrow_report_waits_for_the_checks_that_need_the_model_but_not_past_the_decision():
+    both_reported = Peers(3, reported=2, reported_all=2)
+    cold = (Situation(Data.SOUND, time, can_commit=False, builders_failed=True) for time in Time)
+    assert [decide(now, both_reported) for now in cold] == [Action.WAIT, *[Action.REPORT_THE_FAILED] * 2]
+
+
 def test_we_never_void_a_report_that_is_confirmed():
     for now, peers, action in situations():
         if now.report == Action.REPORT and now.report_landed and peers.reported_all:

@@ -101,7 +101,9 @@ def _lets_sound_data_pass(now: Situation, peers: Peers) -> bool:
 
 
 def _hold_back(now: Situation) -> Action:
-    return Action.REPORT_THE_FAILED if now.builders_failed and not now.report else Action.WAIT
+    """Until the model has run, data that looks sound may prove invalid, which calls for a full report."""
+    is_known = now.can_commit or now.time >= Time.DECISION
+    return Action.REPORT_THE_FAILED if is_known and now.builders_failed and not now.report else Action.WAIT
 
 
 def margin(window_blocks: int, block_seconds: float) -> int:
