@@ -1,8 +1,10 @@
 """The vLLM engine, against a server that answers as vLLM does, from transformers' logits."""
 
+import base64
 import json
 import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -160,7 +162,19 @@ def test_the_key_comes_from_the_environment(served, server, monkeypatch):
     assert served.scorer.info.stack == {"decoder": "vllm", "vllm": "0.10.2"}
 
 
-def test_a_node_is_not_ready_while_its_server_serves_something_else(server, tiny_profile):
+def test_a_password_in_the_url_reaches_the_server_and_no_log(server, tiny_profile, caplog):
+    caplog.set_level("INFO")
+    server.key = "Basic " + base64.b64encode(b"me:open@sesame").decode()
+    client = vllm.VllmClient(
+        vllm.VllmServer(server.url.replace("//", "//me:open%40sesame@"), tiny_profile.name)
+    )
+    with closing(client):
+        assert client.served() == ("alias", 100)
+    assert "/v1/models" in caplog.text and "sesame" not in caplog.text
+
+
+def test_a_node_is_not_ready_while_its_server_serves_something_else(server, tiny_profile, caplog):
+    caplog.set_level("INFO", "verifier")  # as a node's log is
     engine = vllm_factory(server.url, tiny_profile.name, supervised=True)(
         EngineConfig(tiny_profile.model_dir)
     )
@@ -168,6 +182,7 @@ def test_a_node_is_not_ready_while_its_server_serves_something_else(server, tiny
         assert engine.wait_ready() and engine.tokens_per_second > 0
         server.models = []
         wait_until(lambda: not engine.ready)
+        assert "HTTP Request" not in caplog.text
     finally:
         engine.close()
 

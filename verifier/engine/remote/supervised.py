@@ -193,7 +193,9 @@ class SupervisedEngine:
             for message in child.receive(channel):
                 match message:
                     case logging.LogRecord():
-                        logging.getLogger(message.name).handle(message)
+                        # The child has one level for all, and libraries are chatty at ours.
+                        if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                            logger.handle(message)
                     case VerifierError():
                         return message
                     case Status(fault=None):

@@ -21,6 +21,7 @@ KEY_VARIABLE = "VLLM_API_KEY"  # vLLM's own
 IN_FLIGHT = 8  # enough for the server to batch, and few enough that deadlines still order the rest
 BATCH_TOKENS = 16_384
 HEALTH_SECONDS, ASK_SECONDS, SCORE_SECONDS = 2.0, 20.0, 1800.0
+IDLE_SECONDS = 3.0  # vLLM closes a connection after five, and a request sent just then would be lost
 ENTRY_BYTES, OTHER_BYTES = 512, 1 << 20  # the most that an answer may take for each listed token, and besides
 
 
@@ -50,8 +51,11 @@ class VllmClient:
         url, key = httpx.URL(server.url), os.environ.get(KEY_VARIABLE)
         self.name, self._repo_id = f"the vLLM server at {url.netloc.decode()}", server.repo_id
         self._http = httpx.Client(
-            base_url=url.copy_with(path=url.path.rstrip("/").removesuffix("/v1")),
+            # httpx logs each request's URL whole, so the password travels apart from it.
+            base_url=url.copy_with(userinfo=b"", path=url.path.rstrip("/").removesuffix("/v1")),
+            auth=(url.username, url.password) if url.userinfo else None,
             headers={"authorization": f"Bearer {key.strip()}"} if key else {},
+            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
             verify=httpx.create_ssl_context(),
             trust_env=False,  # prompts go to no proxy
         )
