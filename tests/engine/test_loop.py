@@ -110,6 +110,19 @@ def test_a_request_that_never_fits_fails_alone(runner):
     assert len(small.result().rank) == 5
 
 
+def test_a_gpu_that_runs_out_of_memory_gives_back_what_torch_keeps(runner, monkeypatch):
+    def launch(*_):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    released = []
+    runner.device, runner.launch = torch.device("cuda"), launch
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: released.append(runner.cache.size))
+    loop = Loop(runner, 256)
+    admit(loop, request(5, 5))
+    loop.step()
+    assert released == [0]
+
+
 def test_an_urgent_request_takes_the_memory_of_a_paused_one(runner):
     loop, new_history = Loop(runner, 64), runner.decoder.new_history
     [paused] = admit(loop, request(100, 100, deadline=9))

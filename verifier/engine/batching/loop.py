@@ -97,6 +97,8 @@ class Loop:
     def _make_room(self, chunks: list[Chunk]) -> None:
         """Halve the batch. At the smallest size, put other jobs back to their start; only then give up."""
         self.runner.cache.clear()
+        if self.runner.device.type == "cuda":
+            torch.cuda.empty_cache()  # the driver and its libraries cannot use what torch keeps for later
         self._good_batches = 0
         urgent, tokens = chunks[0].job, min(self._budget, sum(chunk.stop - chunk.start for chunk in chunks))
         holders = [job for job in self.jobs if job.history is not None and job is not urgent]
