@@ -1,5 +1,6 @@
 """CUDA graphs for small batches, whose launches would take longer than their work."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,6 +18,8 @@ from verifier_kernels.twins import BLOCK
 
 MOST_ROWS = 512
 SEGMENTS = 8
+# A capture begins by waiting for the whole device, which CUDA forbids while another engine captures.
+CAPTURING = threading.Lock()
 
 
 class Captured(NamedTuple):
@@ -90,7 +93,11 @@ class Graphs:
         self._decoder.forward(inputs)  # libraries choose and load their kernels outside the capture
         graph = torch.cuda.CUDAGraph()
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        with (
+            CAPTURING,
+            torch.cuda.stream(self._stream),  # a capture that fails does not put the thread's stream back
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
             hidden, kv = self._decoder.forward(inputs)
         return graph, hidden, kv
 

@@ -81,7 +81,7 @@ class PackedRunner:
         if self._captures:
             yield from self.graphs.capture()  # first, because a capture empties the allocator's cache
         for _ in self.rehearse(budget):
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()  # not the device: another engine may be capturing
             yield
 
     def rehearse(self, budget: int) -> Iterator[None]:
