@@ -5,7 +5,7 @@ Leaving a rival out can only excuse a token, so our K best are enough, and no ro
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -68,10 +68,12 @@ class Contest:
         return len(self.ids)
 
     def opening(self, count: int) -> Self:
-        arrays = {
-            f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), np.ndarray)
+        arrays: dict[str, Any] = {
+            f.name: value[:count]
+            for f in fields(self)
+            if isinstance(value := getattr(self, f.name), np.ndarray)
         }
-        return replace(self, **{name: array[:count] for name, array in arrays.items()})
+        return replace(self, **arrays)
 
     @property
     def truncation(self) -> Truncation:
