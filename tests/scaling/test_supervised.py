@@ -142,4 +142,4 @@ input()
         assert parent.stdout.readline() == b"[]\n"
         (loading,) = wait_until(lambda: list(tmp_path.glob("loading-*")))
         parent.kill()
-    wait_until(lambda: not is_running(loading.name.removeprefix("loading-")), 30)
+    wait_until(lambda: not is_running(loading.name.removeprefix("loading-")))
