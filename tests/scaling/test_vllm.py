@@ -34,7 +34,10 @@ REQUEST = Request(np.arange(5, dtype=np.uint32), np.arange(40, 70, dtype=np.uint
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer({"version": "0.10.2"} if self.path == "/version" else {"data": self.server.models})
+        content = (
+            {"version": self.server.version} if self.path == "/version" else {"data": self.server.models}
+        )
+        self.answer(content, (503, "busy") if self.server.is_busy else None)
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -65,6 +68,7 @@ def server(tiny_profile, monkeypatch):
         server.model = AutoModelForCausalLM.from_pretrained(tiny_profile.model_dir)
         server.models = [{"id": "alias", "root": tiny_profile.name, "max_model_len": 100}]
         server.spoil, server.refusal, server.key = list, None, None
+        server.version, server.is_busy = "0.10.2", False
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -185,6 +189,20 @@ def test_a_node_is_not_ready_while_its_server_serves_something_else(server, tiny
         assert "HTTP Request" not in caplog.text
     finally:
         engine.close()
+
+
+def test_a_server_too_busy_for_a_health_check_stops_new_hands_and_no_request(server, tiny_profile):
+    build = vllm_factory(server.url, tiny_profile.name, supervised=True)
+    with closing(build(EngineConfig(tiny_profile.model_dir))) as engine:
+        assert engine.wait_ready()
+        may_answer = threading.Event()
+        server.spoil, server.is_busy = lambda rows: may_answer.wait(60) and rows, True
+        scores = engine.submit(REQUEST)
+        wait_until(lambda: not engine.ready)
+        may_answer.set()
+        assert (len(scores.result().logprob), engine.restarts) == (len(REQUEST.output), 0)
+        server.version, server.is_busy = "0.11.0", False  # the receipt must name the one that scored
+        wait_until(lambda: engine.ready and engine.info.stack["vllm"] == "0.11.0")
 
 
 def test_run_task_needs_no_weights_but_still_checks_the_tokenizer(

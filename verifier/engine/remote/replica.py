@@ -75,7 +75,7 @@ def next_pause(pause: float, lived: float) -> float:
 
 
 class Replica:
-    """Times a Scorer and watches its progress. It uses `broken`, `warm` and `computed_tokens`, if any.
+    """Times a Scorer and watches its progress. It uses any `broken`, `away`, `warm` and `computed_tokens`.
 
     Requests are taken at once. The rate is first probed when the engine is warm and has nothing else to do,
     and only then does the status list the replica.
@@ -128,7 +128,7 @@ class Replica:
                 fault = f"it made no progress for {stalled:.0f} s"
             busy_seconds = self._busy_seconds + (now - self._busy_from if self._pending else 0)
         load = Load(platform.node(), os.getpid(), RATE_MARGIN * rate, busy_seconds)
-        return Status((load,) if rate else (), fault)
+        return Status((load,) if rate and not getattr(self._engine, "away", False) else (), fault)
 
     def _first_patience(self) -> float:
         """Before the rate is known: time to compile kernels, or for a slow CPU to finish a batch."""

@@ -1,5 +1,6 @@
 """Scoring through a vLLM server that the user trusts, by its `prompt_logprobs`."""
 
+import logging
 import os
 import threading
 from concurrent.futures import Future
@@ -16,6 +17,8 @@ from verifier.engine.remote.listed import scores_from_rows
 from verifier.engine.remote.replica import CLOSED, portable
 from verifier.errors import BadInput, EngineFault, VerifierError
 from verifier.files import read_json
+
+log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "VLLM_API_KEY"  # vLLM's own
 IN_FLIGHT = 8  # enough for the server to batch, and few enough that deadlines still order the rest
@@ -139,7 +142,7 @@ class VllmEngine:
         context, stack = context_length(settings), {"decoder": "vllm", "vllm": self._client.version()}
         limit = min(context, (longest or context) - 1)  # vLLM must have room to generate one token
         self.info = EngineInfo(settings.vocab_size, context, BATCH_TOKENS, stack, server_limit=limit)
-        self.broken = False
+        self.broken = self.away = False
         self._queue: PriorityQueue[tuple[float, int, Request | None, Future[Scores]]] = PriorityQueue()
         self._arrivals, self._closed, self._lock = count(), threading.Event(), threading.Lock()
         for work in (lambda: self._watch(served), *[self._work] * IN_FLIGHT):
@@ -178,9 +181,18 @@ class VllmEngine:
                     settle(future, portable(error))
 
     def _watch(self, served: tuple[str, int | None]) -> None:
-        """A node must raise no hand on a server that has stopped, or has come back as something else."""
+        """A node must raise no hand on a server that has stopped, or has come back as something else.
+
+        Silence ends no request: a server that is writing out a long answer hears nothing else meanwhile.
+        """
         while not self._closed.wait(HEALTH_SECONDS):
             try:
-                self.broken = self._client.served() != served
-            except VerifierError:
+                self.broken |= self._client.served() != served
+                self.broken |= self.away and self._client.version() != self.info.stack["vllm"]
+                self.away = False
+            except EngineFault as error:
+                if not (self.away or self._closed.is_set()):
+                    log.warning("The engine is not ready: %s", error)
+                self.away = True
+            except BadInput:
                 self.broken = True
