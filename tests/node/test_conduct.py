@@ -22,7 +22,7 @@ from verifier.protocol.judgment import Verdict
 from verifier.task.receipt import read_receipt
 
 COMMIT_WINDOW, REVEAL_WINDOW = 600, 1200
-DECISION, LAST_CALL = 400, 520  # blocks after selection
+HALFWAY, DECISION, LAST_CALL = 300, 400, 520  # blocks after selection
 COMMITS, REPORTS, SILENT = Script("vote"), Script("report"), Script("silent")
 NARROW, REJECTS = Script("report", names=(0,)), Script("vote", Verdict.REJECT)
 LATE = Script("vote", delay=DECISION + 50)
@@ -43,6 +43,10 @@ class Case:
     second_builder_fails: bool = False
     compared: bool = True
     waits_for_last_call: bool = False
+
+    @property
+    def is_refused(self):
+        return self.report == ALL and not self.second_builder_fails
 
     @property
     def commits(self):
@@ -82,6 +86,9 @@ CASES = {
     ),
     "sound, both report, and then one commits": Case(
         (REPORTS, RELENTS), REVEALED, b"\x02", second_builder_fails=True
+    ),
+    "no output, and one Builder cannot be reached": without(
+        "output", (COMMITS, REPORTS), EXCUSED, ALL, second_builder_fails=True
     ),
     "late output, no report beside ours": without("output", (COMMITS, SILENT), REVEALED, ALL, arrives=True),
     "late output, a report confirms ours": without("output", (COMMITS, REPORTS), EXCUSED, ALL, arrives=True),
@@ -144,10 +151,12 @@ async def play(verifier, folder, patch):
         start = net.height - 2
         await all_have("facts", lambda case: True)
         await all_have("salt", lambda case: case.commits and not case.report)
-        await all_have(
-            "report", lambda case: case.second_builder_fails or (case.report and case.sort in INVALID)
-        )
+        await all_have("report", lambda case: case.report and (case.report != ALL or case.sort in INVALID))
         early = {task_id: r.record(task_id) for task_id in cases}
+
+        r.skip_to(start + HALFWAY)
+        await all_have("report", lambda case: case.is_refused)
+        halfway = {task_id: r.record(task_id) for task_id in cases}
 
         r.skip_to(start + DECISION)
         await all_have("report", lambda case: case.report)
@@ -175,6 +184,7 @@ async def play(verifier, folder, patch):
                 seen=await r.finished(task_id),
                 record=await r.settled(task_id),
                 early=early[task_id],
+                halfway=halfway[task_id],
                 before_last_call=before_last_call[task_id],
                 before_last_resort=before_last_resort[task_id],
                 state=r.settings.state_dir,
@@ -199,7 +209,8 @@ def test_conduct(played, name):
     assert (record.outcome, record.fault, record.paid) == (outcome, fault, seen.pay)
     assert not seen.contradictions
     if case.report == ALL and case.sort not in INVALID:
-        assert not run.early.report, "the Builders get most of the window"
+        assert not run.early.report, "the Builders get half of the window"
+        assert bool(run.halfway.report) == case.is_refused, "one that is silent gets most of it"
     if case.waits_for_last_call:
         assert not run.before_last_call.salt, "a peer may still report"
     if case.conduct != REVEALED:

@@ -11,17 +11,17 @@ from verifier.node.policy import (
     Situation,
     Time,
     decide,
-    decision_height,
-    last_call_height,
     rescue_height,
+    time_at,
 )
 
 REPORTS = Action.REPORT, Action.REPORT_THE_FAILED
 
 
 def situations():
+    either = False, True
     for *parts, committed, reported, reported_all in product(
-        Data, Time, (False, True), (None, *REPORTS), (False, True), (None, False, True), *[range(3)] * 3
+        Data, Time, either, (None, *REPORTS), either, (None, *either), either, *[range(3)] * 3
     ):
         now = Situation(*parts)
         has_tokens = now.data != Data.LACKING
@@ -45,7 +45,15 @@ def test_we_report_once_and_never_name_a_builder_that_served_us():
 def test_a_narrow_report_waits_for_the_checks_that_need_the_model_but_not_past_the_decision():
     both_reported = Peers(3, reported=2, reported_all=2)
     cold = (Situation(Data.SOUND, time, can_commit=False, builders_failed=True) for time in Time)
-    assert [decide(now, both_reported) for now in cold] == [Action.WAIT, *[Action.REPORT_THE_FAILED] * 2]
+    assert [decide(now, both_reported) for now in cold] == [Action.WAIT] * 2 + [Action.REPORT_THE_FAILED] * 2
+
+
+@pytest.mark.parametrize("data", [Data.LACKING, Data.WITHOUT_VALUES])
+@pytest.mark.parametrize(("is_refused", "due"), [(True, Time.HALFWAY), (False, Time.DECISION)])
+def test_builders_that_all_refuse_are_reported_sooner_than_silent_ones(data, is_refused, due):
+    for time in Time:
+        action = decide(Situation(data, time, can_commit=False, is_refused=is_refused), Peers(3))
+        assert action == (Action.REPORT if time >= due else Action.WAIT)
 
 
 def test_we_never_void_a_report_that_is_confirmed():
@@ -77,8 +85,9 @@ def test_a_larger_round_needs_two_thirds():
     [(600, 0.5, 540, 584), (20, 1.25, 13, 15), (10, 1.25, 6, 7), (100_000, 5, 99_980, 99_990)],
 )
 def test_margins_fit_the_window(window, block_seconds, decision, last_call):
-    assert decision_height(0, window, block_seconds) == decision
-    assert last_call_height(0, window, block_seconds) == last_call
+    times = [time_at(1000 + passed, 1000, 1000 + window, block_seconds) for passed in range(window + 1)]
+    assert times == sorted(times)
+    assert [times.index(time) for time in Time] == [0, window // 2, decision, last_call]
 
 
 def test_builders_get_less_time_to_relay_as_the_deadline_nears():

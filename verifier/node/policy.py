@@ -26,6 +26,7 @@ class Data(Enum):
 
 class Time(IntEnum):
     EARLY = auto()
+    HALFWAY = auto()
     DECISION = auto()
     LAST_CALL = auto()
 
@@ -72,6 +73,7 @@ class Situation:
     report: Action | None = None  # the kind that we have made
     report_landed: bool = False
     builders_failed: bool | None = None  # whether any failed to serve sound data; None until all were asked
+    is_refused: bool = False  # every Builder has itself denied what we lack, or served it invalid
 
 
 def decide(now: Situation, peers: Peers) -> Action:
@@ -87,7 +89,9 @@ def decide(now: Situation, peers: Peers) -> Action:
         return Action.COMMIT
     if now.data == Data.SOUND:
         return commit if _lets_sound_data_pass(now, peers) else _hold_back(now)
-    is_due = now.data == Data.INVALID or (now.data != Data.AWAITED and now.time >= Time.DECISION)
+    # A peer's report must reach us before the last call, so it leaves room for a restart where it can.
+    patience = Time.HALFWAY if now.is_refused else Time.DECISION
+    is_due = now.data == Data.INVALID or (now.data != Data.AWAITED and now.time >= patience)
     return Action.REPORT if is_due and not now.report else Action.WAIT
 
 
@@ -121,6 +125,15 @@ def last_call_height(opened_at: int, deadline: int, block_seconds: float) -> int
     """When to stop waiting for a peer's report. The reference sends one 20 blocks before the deadline."""
     wanted = max(10, math.ceil(8 / block_seconds))
     return deadline - min(wanted, math.ceil(margin(deadline - opened_at, block_seconds) * 2 / 3))
+
+
+def time_at(height: int, opened_at: int, deadline: int, block_seconds: float) -> Time:
+    """How far the commit phase has gone."""
+    if height >= last_call_height(opened_at, deadline, block_seconds):
+        return Time.LAST_CALL
+    if height >= decision_height(opened_at, deadline, block_seconds):
+        return Time.DECISION
+    return Time.HALFWAY if 2 * height >= opened_at + deadline else Time.EARLY
 
 
 def rescue_height(first_sent: int, deadline: int) -> int:

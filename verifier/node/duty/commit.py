@@ -11,9 +11,7 @@ from verifier.node.duty.scoring import Scoring
 from verifier.node.duty.state import Duty
 from verifier.node.journal.record import Fault, Outcome, Step
 from verifier.node.journal.store import DISK_ERRORS
-from verifier.node.policy import (
-    rescue_height,
-)
+from verifier.node.policy import rescue_height
 from verifier.protocol.messages import VerifyCommit, result_commitment
 from verifier.protocol.values import verifier_value_root
 

@@ -12,15 +12,7 @@ from verifier.node.duty.scoring import Scoring
 from verifier.node.duty.state import Duty
 from verifier.node.journal.record import Step
 from verifier.node.journal.store import WORKER_VALUES
-from verifier.node.policy import (
-    Action,
-    Data,
-    Situation,
-    Time,
-    decide,
-    decision_height,
-    last_call_height,
-)
+from verifier.node.policy import Action, Data, Situation, Time, decide, time_at
 from verifier.node.waiting import Background
 from verifier.protocol.messages import builder_bitmap
 
@@ -75,13 +67,6 @@ class _Deliberation:
             await note_commit(duty, commit)
         await note_report(duty, self._phase.reports.values())
 
-    def _time(self) -> Time:
-        duty, clock = self._duty, self._duty.services.clock
-        window = duty.record.selected_height or 0, duty.deadline, clock.block_seconds
-        if clock.height >= last_call_height(*window):
-            return Time.LAST_CALL
-        return Time.DECISION if clock.height >= decision_height(*window) else Time.EARLY
-
     def _data(self) -> Data:
         scoring, evidence = self._scoring, self._evidence
         if scoring.unscorable or scoring.not_the_decode:
@@ -110,7 +95,8 @@ class _Deliberation:
         return failed if len(failed) < len(builders) else []
 
     def _situation(self) -> Situation:
-        record, now = self._duty.record, self._time()
+        record, clock = self._duty.record, self._duty.services.clock
+        now = time_at(clock.height, record.selected_height or 0, self._duty.deadline, clock.block_seconds)
         is_overdue = now == Time.LAST_CALL and any(self._served.values())
         is_surveyed = is_overdue or len(self._served) == len(record.builders)
         kind = Action.REPORT if record.report == every_builder(self._duty) else Action.REPORT_THE_FAILED
@@ -121,6 +107,7 @@ class _Deliberation:
             report=kind if record.report else None,
             report_landed=record.report_height is not None,
             builders_failed=bool(self._failed()) if is_surveyed else None,
+            is_refused=self._evidence.is_refused,
         )
 
     async def _store_report(self, action: Action) -> None:

@@ -39,6 +39,7 @@ class Evidence:
         self.servers: set[str] = set()  # the Builders that have served us the values
         self.values_refusal: str | None = None  # set when their lack is known not to be our fault
         self._duty, self._background = duty, background
+        self._refusals: dict[str, dict[str, bool]] = {}  # by object and Builder: whether it last refused
         self._bundles: list[Bundle] = []
         self._gathering: asyncio.Task[None] | None = None
 
@@ -49,6 +50,12 @@ class Evidence:
     def is_whole(self) -> bool:
         """Apart from the input, which only the assessment uses."""
         return self.output is not None and self.values is not None
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether every Builder has itself denied an object that a commit needs, or served it invalid."""
+        needed, builders = self.problems.keys() - {"input"}, self._duty.record.builders
+        return any(all(map(self._refusals[name].get, builders)) for name in needed)
 
     def is_settled(self, name: str) -> bool:
         """Whether we have the object, or have asked every Builder for it."""
@@ -187,7 +194,9 @@ class Evidence:
         self.problems[name] = next(map(str, failure.invalid.values()), "no Builder serves it")
         if failure.invalid:
             self.invalid.add(name)
-        if name == "values" and any(map(_is_refusal, failure.causes.values())):
+        refusals = {operator: _is_refusal(cause) for operator, cause in failure.causes.items()}
+        self._refusals.setdefault(name, {}).update(refusals)
+        if name == "values" and any(refusals.values()):
             self.values_refusal = self.problems[name]
         self._duty.changed.fire()
 
