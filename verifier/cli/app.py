@@ -1,5 +1,7 @@
 """The `verifier` command. Each command imports what it needs when it runs, so that this stays quick."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -81,6 +83,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would spend half a second collecting torch's objects as it exits
     try:
         app()
     except SystemExit as stop:
