@@ -1,1 +1,1 @@
-"""The decoder's operations: Triton kernels for CUDA, and their plain PyTorch twins for everything else."""
+"""The decoder's operations: Triton kernels for CUDA, a few for x86, and plain PyTorch twins of all."""

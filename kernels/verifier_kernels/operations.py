@@ -58,3 +58,16 @@ def fused() -> Operations:
         head.rank_logits,
         head.weigh_logits,
     )
+
+
+def compiled() -> Operations:
+    """For a bfloat16 model on an x86 CPU. Only this and our own attention import LLVM."""
+    from verifier_kernels.cpu import head, rows
+
+    return TWINS._replace(
+        add_norm=rows.add_norm,
+        swiglu=rows.swiglu,
+        rotate=rows.rotate,
+        rank_logits=head.rank_logits,
+        weigh_logits=head.weigh_logits,
+    )

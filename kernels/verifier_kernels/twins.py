@@ -1,4 +1,4 @@
-"""The layers' operations in plain PyTorch: the CPU's path, and the reference for the kernels.
+"""The layers' operations in plain PyTorch: the reference for the kernels, and the path where none applies.
 
 Each works in float32 and rounds once. A row's bits must not depend on the other rows or the thread count,
 which rules out torch's `sigmoid`, `silu` and `softplus`: they finish each thread's share with a scalar

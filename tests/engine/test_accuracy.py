@@ -86,16 +86,6 @@ def test_half_precision_stays_near_float32(tmp_path, family, dtype, device):
     assert errors.mean() < 0.04  # bf16 logits between 4 and 8 come in steps of 0.03
 
 
-def test_bfloat16_attention_survives_the_huge_scores_that_key_biases_give():
-    q, *kv = torch.randn(3, 128, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    q[..., 0] = kv[0][..., 0] = 128  # adds 2,048 to every score, where bf16 has steps of 16
-    inputs = Batch([Segment(np.zeros(128, np.uint32), 0, range(0))], 16, NO_TILES).to(q.device)
-    fast, exact = (
-        BlockAttention(in_bfloat16)(q, torch.stack(kv), inputs, 0) for in_bfloat16 in (True, False)
-    )
-    assert (fast - exact).float().norm() < 0.02 * exact.float().norm()
-
-
 def test_attention_across_windows_is_plain_causal_attention_for_each_packed_sequence():
     lengths, generator = [700, 3, 257, 513], torch.Generator().manual_seed(0)
     q, kv = (torch.randn(*shape, 16, generator=generator) for shape in ((1473, 6), (2, 1473, 2)))

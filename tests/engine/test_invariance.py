@@ -28,6 +28,7 @@ from verifier.engine.interface import EngineConfig, Request, Sampling
 SAMPLING = Sampling(0.8, 3, presence_penalty=0.5)
 MODELS = [
     pytest.param(("cpu", "llama", "bfloat16"), id="llama-bf16"),
+    pytest.param(("cpu", "qwen3", "bfloat16"), id="qwen3-bf16"),
     pytest.param(("cpu", "qwen3", "float32"), id="qwen3-fp32"),
     pytest.param(("cpu", "qwen3_5", "float32"), id="hybrid-fp32"),
     pytest.param(("cpu", "qwen3_5", "fp8"), id="hybrid-fp8"),
@@ -40,6 +41,8 @@ MODELS = [
 def config(request, tmp_path_factory):
     device, family, storage = request.param
     sizes = {"hidden_size": 128, "intermediate_size": 256} if storage == "fp8" else {"intermediate_size": 136}
+    if (family, storage) == ("qwen3", "bfloat16"):
+        sizes = {"vocab_size": 384}  # every one of the CPU's kernels takes this model
     sizes = WIDE_HYBRID if device == "cuda" else sizes
     dtype = "bfloat16" if storage == "fp8" else storage
     folder = save_tiny(tmp_path_factory.mktemp("model"), family, dtype=dtype, **sizes)

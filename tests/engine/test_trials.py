@@ -11,7 +11,7 @@ from support.kernels import attend
 from verifier.engine.batching import loading
 from verifier.engine.interface import EngineConfig
 from verifier.engine.model import attending, flash, matmul, selftest
-from verifier.engine.model.attention import BlockAttention
+from verifier.engine.model.attention import CompiledAttention
 from verifier.engine.model.matmul import Library
 from verifier.errors import EngineFault
 from verifier_kernels.activation import dequantise
@@ -96,7 +96,7 @@ def forgetful_rule(q, k, v, decay, strength, states, sequences, keep):
 SPOILT = {
     "swiglu": (lambda x, form: TWINS.swiglu(x.flip(1), form), "differs from the twin's"),
     "delta_gates": (
-        lambda x, *rest: TWINS.delta_gates(x * (1 + 1e-7 * (len(x) > 1024)), *rest),
+        lambda x, *rest: TWINS.delta_gates(x * (1 + 1e-7 * (len(x) > 350)), *rest),
         "depends on the other rows",
     ),
     "delta_rule": (forgetful_rule, "where a sequence is cut"),
@@ -125,7 +125,7 @@ def test_the_heads_kernels_are_also_tried_for_a_model_that_transformers_runs(tmp
 
 def test_the_engine_refuses_to_serve_if_the_twin_fails_too(hybrid, monkeypatch):
     spoilt = TWINS._replace(delta_gates=SPOILT["delta_gates"][0])
-    monkeypatch.setattr(loading, "prepare", lambda _: spoilt._replace())
+    monkeypatch.setattr(loading, "prepare", lambda _: TWINS._replace(delta_gates=raising(RuntimeError())))
     monkeypatch.setattr(selftest, "TWINS", spoilt)
     with pytest.raises(EngineFault, match="neither the delta_gates kernel nor its twin"):
         loading.load_runner(hybrid)
@@ -144,16 +144,15 @@ def test_the_engine_refuses_to_serve_if_the_twin_fails_too(hybrid, monkeypatch):
     ],
 )
 def test_a_fast_attention_that_fails_gives_way_to_the_plain_one(monkeypatch, caplog, spoil, cause):
-    class Fast(BlockAttention):
+    class Fast(CompiledAttention):
         def __call__(self, q, kv, inputs, layer):
-            out = BlockAttention()(q, kv, inputs, layer)
-            return spoil(out, inputs) if self.name == "blocks-bf16" else out
+            return spoil(super().__call__(q, kv, inputs, layer), inputs)
 
-    monkeypatch.setattr(attending, "BlockAttention", Fast)
+    monkeypatch.setattr(attending, "CompiledAttention", Fast)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    chosen = attending.choose_attention(TWINS, SHAPE, CPU, torch.bfloat16, 2048)
-    assert chosen.name == ("blocks-fp32" if cause else "blocks-bf16") and (cause or "") in caplog.text
+    chosen = attending.choose_attention(TWINS, replace(SHAPE, head_size=32), CPU, torch.bfloat16, 2048)
+    assert chosen.name == ("blocks-fp32" if cause else "compiled-bf16") and (cause or "") in caplog.text
 
 
 @pytest.mark.parametrize(("drift", "name"), [(0, "flash+cudnn"), (1e-5, "flash")])

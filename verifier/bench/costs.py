@@ -13,6 +13,7 @@ from verifier.engine.batching.head import Reduced, join, reduce_chunks, slice_ro
 from verifier.engine.batching.job import Chunk, check_request, new_job
 from verifier.engine.device import prepare
 from verifier.engine.interface import EngineInfo, Request, Sampling, Scores
+from verifier.engine.model.selftest import choose_head_kernels
 
 TRIALS = 9
 
@@ -46,7 +47,8 @@ def assessment_seconds(
 ) -> float:
     """What K probes and the draws add to the head, for one generated token."""
     rows = min(slice_rows(info.vocab_size, device), 512)
-    logits, ops = torch.randn(rows, info.vocab_size, device=device, dtype=dtype), prepare(device)
+    logits = torch.randn(rows, info.vocab_size, device=device, dtype=dtype)
+    ops, _ = choose_head_kernels(prepare(device), info.vocab_size, device, dtype)
     plain = Request(tokens.ids(1), tokens.ids(rows), top_k)
     assessed = replace(
         plain, probe_ids=tokens.ids(rows * top_k).reshape(rows, -1), sampling=Sampling(0.7, top_k, 0.9)

@@ -17,6 +17,7 @@ from torch import Tensor
 from verifier.engine.host import host_memory, processor_name
 from verifier.errors import BadInput
 from verifier.files import cache_dir
+from verifier_kernels.cpu import store
 from verifier_kernels.operations import TWINS, Operations, fused
 
 ALIGNMENT = 16  # bytes. Triton compiles a kernel again for a pointer that is aligned differently.
@@ -83,6 +84,7 @@ def prepare(device: torch.device) -> Operations:
     """Make the device this thread's own, and return the operations that run on it."""
     if device.type == "cpu":
         _keep_freed_memory()
+        store.folder = cache_dir() / "cpu-kernels"
         return TWINS
     torch.cuda.set_device(device)
     use_kernel_cache()
@@ -91,6 +93,11 @@ def prepare(device: torch.device) -> Operations:
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
     return fused()
+
+
+def has_cpu_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and dtype == torch.bfloat16
 
 
 def use_kernel_cache() -> None:

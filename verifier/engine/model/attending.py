@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from verifier.engine.model.architecture import Architecture
-from verifier.engine.model.attention import NO_TILES, Attend, BlockAttention
+from verifier.engine.model.attention import NO_TILES, Attend, BlockAttention, CompiledAttention
 from verifier.engine.model.batch import Batch
 from verifier.engine.model.flash import FlashAttention, choose_flash
-from verifier.engine.model.samples import Sample
+from verifier.engine.model.samples import CPU_TRIAL_ROWS, Sample
 from verifier.engine.model.trial import TrialFailed, attempt, require_close
 from verifier.errors import EngineFault
 from verifier_kernels.operations import Operations
 from verifier_kernels.twins import BLOCK
-
-CPU_TRIAL_ROWS = 384  # there the shapes that are multiplied do not grow with the batch
 
 
 def choose_attention(
@@ -30,8 +28,12 @@ def choose_attention(
 
     if device.type == "cpu":
         native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-        is_faster = native and not torch.cpu._is_amx_tile_supported()
-        return BlockAttention(is_faster and passes(BlockAttention(True), CPU_TRIAL_ROWS))
+        is_faster = native and shape.head_size % 32 == 0 and not torch.cpu._is_amx_tile_supported()
+        return (
+            CompiledAttention()
+            if is_faster and passes(CompiledAttention(), CPU_TRIAL_ROWS)
+            else BlockAttention()
+        )
     takes_it = dtype != torch.float32 and shape.head_size % 8 == 0 and shape.head_size <= 256
     if takes_it and passes(FlashAttention(ops), rows):
         return choose_flash(ops, shape, device, dtype)

@@ -1,4 +1,4 @@
-"""Causal attention in plain PyTorch, with the same bits however a sequence is cut."""
+"""Causal attention, plain or by our CPU kernel, with the same bits however a sequence is cut."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,7 +44,6 @@ class Plan(NamedTuple):
     """
 
     queries: Tensor  # [blocks, kv heads, group, 64]
-    own_keys: Tensor  # [blocks, kv heads, 1, 64]
     keys: list[Tensor]  # for each place: [its blocks, kv heads, the keys that they see in their windows]
     results: Tensor  # [rows, heads]: the inverse of `queries`
     far: list[Far]
@@ -53,25 +52,32 @@ class Plan(NamedTuple):
 class BlockAttention:
     """Every matrix that it multiplies has a shape that depends on the position alone.
 
-    In float32 on a CPU, a block attends to its own window of positions under a mask, and then to all earlier
+    On a CPU, a block attends to its own window of positions under a mask, and then to all earlier
     keys. Those need no mask and no copy for each block, and a whole window's blocks keep the cores busy.
     """
 
-    tile = NO_TILES
+    name, tile = "blocks-fp32", NO_TILES
 
-    def __init__(self, in_bfloat16: bool = False) -> None:
-        self.name = "blocks-bf16" if in_bfloat16 else "blocks-fp32"
-        self._in_bfloat16 = in_bfloat16
+    def __init__(self) -> None:
         self._plans: WeakKeyDictionary[Batch, Plan] = WeakKeyDictionary()
 
     def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
         batch = inputs.batch
         if batch not in self._plans:
-            window = WINDOW if q.is_cpu and not self._in_bfloat16 else NO_TILES
-            self._plans[batch] = _plan(batch, q, kv.shape[2], window)
+            self._plans[batch] = _plan(batch, q, kv.shape[2], WINDOW if q.is_cpu else NO_TILES)
         plan = self._plans[batch]
-        attend = _in_bfloat16 if self._in_bfloat16 else _in_float32
-        return _pick(attend(_pick(q, plan.queries), *keys_in_tile(kv, batch, layer), plan), plan.results)
+        return _pick(_attend(_pick(q, plan.queries), *keys_in_tile(kv, batch, layer), plan), plan.results)
+
+
+class CompiledAttention:
+    """Our own kernel, for a CPU with bfloat16 arithmetic."""
+
+    name, tile = "compiled-bf16", NO_TILES
+
+    def __call__(self, q: Tensor, kv: Tensor, inputs: Inputs, layer: int) -> Tensor:
+        from verifier_kernels.cpu.attention import attend
+
+        return attend(q, *keys_in_tile(kv, inputs.batch, layer), inputs.sequences, inputs.key_bounds)
 
 
 def keys_in_tile(kv: Tensor, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
@@ -108,11 +114,10 @@ def _plan(batch: Batch, q: Tensor, kv_heads: int, window: int) -> Plan:
         if start > place:
             far[index][start - place].append(number)
     gathered, seen = np.stack(queries), [np.stack(indices) for indices in keys.values()]
-    own_keys = np.concatenate([indices[:, :, None, -BLOCK:] for indices in seen])
     results = np.zeros(rows * heads, np.int64)
     real, first_place = np.unique(gathered, return_index=True)
     results[real] = first_place
-    arrays = upload([gathered, own_keys, results.reshape(rows, heads), *seen], q.device)
+    arrays = upload([gathered, results.reshape(rows, heads), *seen], q.device)
     earlier = [
         Far(
             slice(first_keys[index], first_keys[index] + max(windows)),
@@ -120,7 +125,7 @@ def _plan(batch: Batch, q: Tensor, kv_heads: int, window: int) -> Plan:
         )
         for index, windows in far.items()
     ]
-    return Plan(arrays[0], arrays[1], arrays[3:], arrays[2], earlier)
+    return Plan(arrays[0], arrays[2:], arrays[1], earlier)
 
 
 def _places(plan: Plan) -> Iterator[tuple[slice, Tensor]]:
@@ -135,7 +140,7 @@ def _future(queries: Tensor) -> Tensor:
     return queries.new_full((BLOCK, BLOCK), -torch.inf).triu_(1).repeat(queries.shape[2], 1)
 
 
-def _in_float32(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
     """queries: [blocks, kv heads, group, 64, size], as is the result. The others: [keys, kv heads, size]."""
     q, future = queries.flatten(2, 3).float(), _future(queries).float()
     out = torch.empty_like(q, dtype=q.dtype if plan.far else queries.dtype)
@@ -156,20 +161,3 @@ def _in_float32(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Te
             inverse_share = (lse[own] - other_lse).exp_().add_(1)[..., None]
             out.index_copy_(0, own, near.add_(other.sub_(near).div_(inverse_share)))
     return out.to(queries.dtype)
-
-
-def _in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
-    """The same on oneDNN's bf16 matmuls, which is twice as fast where torch's own kernel lacks AMX.
-
-    Those round the scores to bf16. So each row first loses its score against itself, which the softmax
-    ignores: scores in the thousands, as Qwen2's biases give, become small enough to keep their precision.
-    """
-    out, future, scale = torch.empty_like(queries), _future(queries), queries.shape[4] ** -0.5
-    offsets = (queries * _pick(keys, plan.own_keys)).sum(4, keepdim=True)
-    for blocks, seen in _places(plan):
-        q, offset, result = (x[blocks].flatten(2, 3).flatten(0, 1) for x in (queries, offsets, out))
-        k, v = (_pick(x, seen).flatten(0, 1) for x in (keys, values))
-        scores = torch.baddbmm(offset, q, k.mT, beta=-scale, alpha=scale)
-        scores[..., -BLOCK:].add_(future)
-        torch.bmm(scores.softmax(2), v, out=result)
-    return out

@@ -8,10 +8,16 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from verifier.engine.model.matmul import Library, block_fp8, choose_library, runs_in_block_fp8
+from verifier.engine.model.matmul import (
+    Library,
+    block_fp8,
+    choose_library,
+    choose_widening,
+    runs_in_block_fp8,
+)
 from verifier.engine.model.weights import Stored
 from verifier_kernels.activation import GROUP, Activation, Form
-from verifier_kernels.fp8 import round_again, widen
+from verifier_kernels.fp8 import round_again
 
 CPU_TILE = 1 << 22  # weights in one matmul, so that they are still in the cache after they are widened
 
@@ -67,6 +73,8 @@ class Matrix:
         in_fp8 = self.in_blocks and self.bias is None and dtype == torch.bfloat16
         if in_fp8 and runs_in_block_fp8(self.outputs, self.inputs, rows, device):
             return
+        if self.scales is not None:
+            self._widen = choose_widening(dtype, device)
         bounds = [*range(0, self.outputs, tile_rows(self.outputs, self.inputs, device)), self.outputs]
         self._tiles = [slice(first, stop) for first, stop in pairwise(bounds)]
         for size in {stop - first for first, stop in pairwise(bounds)}:
@@ -115,7 +123,7 @@ class Matrix:
             return library.pack(stored.to(self._dtype).to(library.dtype))
         scales = self.scales[rows.start // self._scale_rows : -(-rows.stop // self._scale_rows)]
         wide = torch.empty_like(stored, dtype=library.dtype)
-        widen(stored, scales.repeat_interleave(self._scale_rows, 0)[: len(stored)], wide)
+        self._widen(stored, scales.repeat_interleave(self._scale_rows, 0)[: len(stored)], wide)
         return library.pack(wide)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from verifier.engine.device import has_cpu_kernels
 from verifier.engine.model.trial import TrialFailed, attempt, require_close
 from verifier.errors import EngineFault
 from verifier_kernels.activation import FP8, GROUP, Activation, dequantise, quantise
@@ -118,6 +119,26 @@ def choose_library(outputs: int, inputs: int, rows: int, dtype: torch.dtype, dev
         if attempt(f"The {library.name} matmul of {outputs} x {inputs}", partial(trial, library), level):
             return library
     raise EngineFault(f"no library multiplies a {outputs} x {inputs} matrix repeatably on {device}")
+
+
+@cache
+def choose_widening(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """For a model of this dtype. A CPU's kernel must give every code the bits that its twin does."""
+
+    def trial() -> Callable[[Tensor, Tensor, Tensor], None]:
+        from verifier_kernels.cpu import fp8
+
+        codes = torch.arange(256, dtype=torch.uint8).repeat(64, 2).view(FP8)
+        scales = _normal(len(codes), 2, torch.float32, device).exp()
+        for library in libraries(device, dtype):
+            actual, expected = torch.empty(2, *codes.shape, dtype=library.dtype)
+            fp8.widen(codes, scales, actual)
+            widen(codes, scales, expected)
+            if not torch.equal(actual, expected):
+                raise TrialFailed("its result differs from the twin's")
+        return fp8.widen
+
+    return (has_cpu_kernels(device, dtype) and attempt("The widening kernel", trial)) or widen
 
 
 def has_block_fp8(device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from verifier_kernels.operations import Operations
 from verifier_kernels.twins import BLOCK
 
 LENGTHS = 1, 2, 3, 65, 200  # of sequences, which leave some rows of padding
+CPU_TRIAL_ROWS = 384  # there a kernel's work for one row does not change with the batch
 
 
 class Sample:

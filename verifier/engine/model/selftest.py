@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin and against itself in another batch, on the device that will run it."""
+"""Each kernel against its twin and against itself in another batch, on the device that will run it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from verifier.engine.device import choose_device, prepare
+from verifier.engine.device import choose_device, has_cpu_kernels, prepare
 from verifier.engine.model.architecture import Architecture, DeltaShape, parse_architecture
 from verifier.engine.model.layers import Attention
 from verifier.engine.model.matmul import has_block_fp8
 from verifier.engine.model.model import Model
-from verifier.engine.model.samples import Case, Sample, cases, delta_inputs
+from verifier.engine.model.samples import CPU_TRIAL_ROWS, Case, Sample, cases, delta_inputs
 from verifier.engine.model.shapes import SHAPES
 from verifier.engine.model.trial import TrialFailed, attempt, cause
 from verifier.errors import EngineFault
 from verifier_kernels.activation import Activation, Form, dequantise
-from verifier_kernels.operations import TWINS, Operations
+from verifier_kernels.operations import TWINS, Operations, compiled
 from verifier_kernels.twins import BLOCK
 
 # The largest error in a row, relative to the row's largest value. Two results may round to either side,
@@ -42,6 +42,7 @@ AWKWARD = replace(
 )
 GROUPED = replace(
     AWKWARD,
+    vocab_size=1280,
     hidden=384,
     intermediate=384,
     heads=2,
@@ -64,9 +65,11 @@ def self_test(device: str | None = None) -> list[Check]:
     """For `doctor`. An engine that starts tries its own model's shapes, in `choose_kernels`."""
     chosen = choose_device(device)
     ops = prepare(chosen)
+    if has_cpu_kernels(chosen, torch.bfloat16):
+        ops = compiled()
     if ops is TWINS:
         return [
-            Check("twins", True, "the CPU runs the PyTorch twins themselves, so no kernel needs comparing")
+            Check("twins", True, "this CPU runs the PyTorch twins themselves, so no kernel needs comparing")
         ]
     whole, part = Sample.pair(512, chosen, torch.bfloat16)
     with_fp8 = has_block_fp8(chosen)
@@ -79,9 +82,7 @@ def small_cases(with_fp8: bool) -> dict[str, Case]:
         forms |= {Form.PLAIN | Form.QUANTISED, Form.QUANTISED | Form.POWER_OF_TWO}
     hybrid = cases(GROUPED, dict.fromkeys(PRODUCERS, forms))
     dense = cases(AWKWARD, {name: {Form.PLAIN} for name in PRODUCERS[:2]})
-    return {label: case for _, label, case in dense} | {
-        f"{label}, hybrid": case for name, label, case in hybrid if "logits" not in name
-    }
+    return {label: case for _, label, case in dense} | {f"{label}, hybrid": case for _, label, case in hybrid}
 
 
 def check(label: str, case: Case, ops: Operations, part: Sample, whole: Sample | None = None) -> Check:
@@ -115,11 +116,16 @@ def _choose(
     dtype: torch.dtype,
 ) -> tuple[Operations, list[str]]:
     if ops is TWINS:
-        return ops, []
-    whole, part = Sample.pair(rows, device, dtype)
+        if not has_cpu_kernels(device, dtype):
+            return ops, []
+        if (ops := attempt("The CPU's compiler", compiled) or TWINS) is TWINS:
+            return ops, ["all"]
+    on_cpu = device.type == "cpu"
+    whole, part = Sample.pair(min(rows, CPU_TRIAL_ROWS) if on_cpu else rows, device, dtype)
     by_name = defaultdict(list)
     for name, label, case in found:
-        by_name[name].append((label, case))
+        if getattr(ops, name) is not getattr(TWINS, name):
+            by_name[name].append((label, case))
 
     def trial(name: str, tried: Operations) -> bool:
         for label, case in by_name[name]:
@@ -131,7 +137,7 @@ def _choose(
     failed = [name for name in by_name if not attempt(f"The {name} kernel", partial(trial, name, ops))]
     for name in failed:
         if not attempt(f"The twin of {name}", partial(trial, name, TWINS)):
-            raise EngineFault(f"neither the {name} kernel nor its twin gives repeatable results on this GPU")
+            raise EngineFault(f"neither the {name} kernel nor its twin gives repeatable results on {device}")
     return ops._replace(**{name: getattr(TWINS, name) for name in failed}), failed
 
 
