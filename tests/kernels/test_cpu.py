@@ -17,6 +17,7 @@ from verifier.engine.model.samples import Sample
 from verifier_kernels import fp8
 from verifier_kernels.activation import FP8, Form
 from verifier_kernels.cpu import compiler, head, rows, store
+from verifier_kernels.cpu.compiler import host
 from verifier_kernels.cpu.fp8 import widen
 from verifier_kernels.operations import TWINS, compiled
 
@@ -93,6 +94,18 @@ def test_a_nan_or_an_infinity_is_never_turned_into_a_number(poison, place):
         spoilt = qkv.clone()
         spoilt[0, 69, 0, place], spoilt[part, 69 if part == 0 else 5, 0, place] = 1, poison
         assert not attend(spoilt[0], spoilt[1:], [70])[69].isfinite().all()
+
+
+def test_rounding_keeps_a_nan_whose_low_bits_are_all_set():
+    weight = torch.tensor([0x7FFFFFFF, -1] * 8, dtype=torch.int32).view(torch.float32)
+    assert rows.add_norm(normal(1, 16), None, weight, 1e-6, Form.PLAIN)[1].plain.isnan().all()
+
+
+def test_a_processor_that_would_crash_is_refused(monkeypatch):
+    features = compiler.binding.FeatureMap(sse2=True, avx2=True, fma=True, f16c=False)
+    monkeypatch.setattr(compiler.binding, "get_host_cpu_features", lambda: features)
+    with pytest.raises(OSError, match="F16C"):
+        host.__wrapped__()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 32), (6, 1, 96), (6, 6, 256)])

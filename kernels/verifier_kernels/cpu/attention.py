@@ -155,16 +155,16 @@ def _attend(
     sequence = place[0].item()
     first_row, last_row = bounds[sequence].item() + place[1].item() * BLOCK, bounds[sequence + 1].item() - 1
     first_key, last_key = key_bounds[sequence].item(), key_bounds[sequence + 1].item() - 1
-    own_tile = last_key - (last_row - first_row)
+    own_keys = last_key - (last_row - first_row)  # where the tile of the block's own positions begins
 
     def rows(tensor: Array, first: Value, last: Value, head: Value) -> Rows:
         """A short last block repeats its last row, which the mask hides."""
         return lambda row: tensor[(first + row).at_most(last), head]
 
     block, kv_head = _Block(p, rows(q, first_row, last_row, head), size), head // group
-    for tile in p.range(own_tile + 1, BLOCK, start=first_key):
+    for tile in p.range(own_keys + 1, BLOCK, start=first_key):
         block.score(rows(keys, tile, last_key, kv_head))
-        with p.when(tile > own_tile - 1):
+        with p.when(tile > own_keys - 1):
             block.hide_the_future()
         block.weigh()
         block.add(rows(values, tile, last_key, kv_head))

@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 from verifier_kernels.cpu import store
-from verifier_kernels.cpu.language import DOUBLE, ELEMENTS, FLOAT, INDEX, Array, Program, Value
+from verifier_kernels.cpu.language import DOUBLE, ELEMENTS, FLOAT, INDEX, Array, Program, Value, Variable
 
 Argument = Tensor | int | float | None
 Kind = tuple[torch.dtype, int] | type  # a tensor's dtype and dimensions, or any other argument's type
@@ -21,12 +21,20 @@ class Target(NamedTuple):
     name: str
     features: str
 
+    def has(self, *features: str) -> bool:
+        return {f"+{feature}" for feature in features} <= set(self.features.split(","))
+
 
 @cache
 def host() -> Target:
+    """Raises where running a kernel would crash the process."""
+    binding.check_jit_execution()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    target = Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    if target.has("sse2") and not target.has("avx2", "fma", "f16c"):  # LLVM would call helpers that we lack
+        raise OSError("this processor lacks AVX2, FMA or F16C")
+    return target
 
 
 @cache
@@ -49,6 +57,7 @@ class Kernel:
 
     def __call__(self, items: int, *arguments: Argument, at_once: int = 1, **constants: int) -> None:
         """A free thread takes the next `at_once` items. Nothing checks that they lie within the tensors."""
+        # The threads share these words: the next item to take, two settings, and then the arguments.
         words, kinds = [0, items, at_once], list[Kind]()
         for argument in arguments:
             if isinstance(argument, Tensor):
@@ -60,7 +69,7 @@ class Kernel:
                 is_float = isinstance(argument, float)
                 words += struct.unpack("q", struct.pack("d", argument)) if is_float else [int(argument or 0)]
                 kinds.append(type(argument))
-        address, _ = self._loaded(host(), *kinds, **constants)
+        address, _owner = self._loaded(host(), *kinds, **constants)  # which must outlive the call
         _on_every_thread()(address, (ctypes.c_int64 * len(words))(*words), torch.get_num_threads(), 0)
 
     def _load(self, target: Target, *kinds: Kind, **constants: int) -> tuple[int, Any]:
@@ -80,7 +89,7 @@ class Kernel:
     ) -> bytes:
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType()]), "kernel")
-        program = Program(function, "+avx512bf16" in target.features)
+        program = Program(function, target.has("avx512f", "avx512bw", "avx512vl", "avx512bf16"))
         self._trace(program, Array(program, function.args[0], INDEX, (1,)), kinds, constants)
         parsed = binding.parse_assembly(str(module))
         parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
@@ -110,13 +119,12 @@ class Kernel:
                 return word.cast("bitcast", DOUBLE).cast("fptrunc", FLOAT)
             return word if issubclass(kind, int) else None
 
-        arguments, taken = [argument(kind) for kind in kinds], list[Value]()
-
         def take() -> Value:
-            taken.append(Value(program, builder.atomic_rmw("add", words.address, at_once.raw, "monotonic")))
-            return taken[0] < items
+            return Value(program, builder.atomic_rmw("add", words.address, at_once.raw, "monotonic"))
 
-        for _ in program.loop(take):
-            for item in program.range((taken[0] + at_once).at_most(items), start=taken[0]):
+        arguments, first = [argument(kind) for kind in kinds], Variable(take())
+        for _ in program.loop(lambda: first.value < items):
+            for item in program.range((first.value + at_once).at_most(items), start=first.value):
                 self._body(program, item, *arguments, **constants)
+            first.value = take()
         builder.ret_void()

@@ -23,6 +23,7 @@ from verifier_kernels.cpu.language import (
 )
 
 GROUP = 8 * LANES  # logits that are summed in float32, before they join a total in float64
+MOST_LISTED = 256  # by insertion. For more, the twin is faster.
 DEGREE = 6  # of exp2, for the precision of float32
 
 
@@ -71,7 +72,7 @@ def _insert(p: Program, top: Array, ids: Array, last: Value, logit: Value, token
 
 def rank_logits(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = logits.shape
-    if width % GROUP or not 0 < k <= width:
+    if width % GROUP or not 0 < k <= min(width, MOST_LISTED):
         return head_twins.rank_logits(logits, k)
     top, ids = (logits.new_empty(rows, k, dtype=dtype) for dtype in (torch.float32, torch.int32))
     total = top.new_empty(rows)

@@ -81,6 +81,9 @@ class Value:
     __and__, __or__ = partialmethod(_binary, "", "and_"), partialmethod(_binary, "", "or_")
     __lt__, __gt__ = partialmethod(_compare, "<"), partialmethod(_compare, ">")
 
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known until it runs; use `Program.when` or `where`")
+
     def spread(self, lanes: int = LANES) -> "Value":
         if self.lanes == lanes:
             return self
@@ -129,7 +132,8 @@ class Value:
         if self.program.has_bfloat16:
             return self.cast("fptrunc", _Bfloat()).cast("bitcast", SHORT)
         bits = self.cast("bitcast", WORD)
-        return ((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).cast("trunc", SHORT)
+        rounded, is_number = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, self._compare("==", self)
+        return is_number.where(rounded, 0x7FC0).cast("trunc", SHORT)
 
     def from_bfloat16(self) -> "Value":
         return (self.cast("zext", WORD) << 16).cast("bitcast", FLOAT)
