@@ -76,7 +76,7 @@ class PackedRunner:
         )
 
     def warm_up_steps(self, budget: int) -> Iterator[None]:
-        if self.device.type == "cpu":  # nothing there compiles
+        if self.device.type == "cpu":  # its trials have compiled all that it needs
             return
         if self._captures:
             yield from self.graphs.capture()  # first, because a capture empties the allocator's cache

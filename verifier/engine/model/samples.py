@@ -92,22 +92,25 @@ def cases(shape: Architecture, forms: Mapping[str, set[Form]]) -> Iterator[tuple
         )
         return ops.merge_attention(out[: sample.real], lse[:, : sample.real], other, other_lse).t(), out
 
-    def logits(sample: Sample) -> Tensor:
-        """Coarse enough to tie everywhere, with some tokens ruled out and the best one last."""
+    def logits(sample: Sample) -> list[Tensor]:
+        """Coarse enough to tie everywhere, with some tokens ruled out and the best one last.
+
+        Under penalties they come in float32.
+        """
         x = (2 * sample.each(shape.vocab_size)).round()
         x[-2, shape.vocab_size // 40 : shape.vocab_size // 2].fill_(-torch.inf)
         x[-1, -1].fill_(20)
-        return x
+        return [x] if x.dtype == torch.float32 else [x, x.float()]
 
     def rank_logits(ops: Operations, sample: Sample) -> Any:
-        top, ids, log_total = ops.rank_logits(logits(sample), min(20, shape.vocab_size // 2))
-        return top, ids, 1 + log_total[:, None]  # it can be near 0, where only the absolute error matters
+        ranked = (ops.rank_logits(x, min(20, shape.vocab_size // 2)) for x in logits(sample))
+        # The last can be near 0, where only the absolute error matters.
+        return [(top, ids, 1 + log_total[:, None]) for top, ids, log_total in ranked]
 
     def weigh_logits(ops: Operations, sample: Sample) -> Any:
-        x = logits(sample)
-        targets = torch.full_like(x.argmax(1), shape.vocab_size * 5 // 7)
-        sums = ops.weigh_logits(x, targets, x.amax(1).float(), 0.7)
-        return sums[:, :4, None], sums[:, 4].int()
+        targets = torch.full((len(sample.lengths),), shape.vocab_size * 5 // 7, device=sample.device)
+        weighed = (ops.weigh_logits(x, targets, x.amax(1).float(), 0.7) for x in logits(sample))
+        return [(sums[:, :4, None], sums[:, 4].int()) for sums in weighed]
 
     for producer in add_norm, swiglu, gate_heads, gated_norm:
         for form in sorted(forms.get(producer.__name__, ()), key=lambda form: form.value):
