@@ -188,7 +188,10 @@ class VllmEngine:
         while not self._closed.wait(HEALTH_SECONDS):
             try:
                 self.broken |= self._client.served() != served
-                self.broken |= self.away and self._client.version() != self.info.stack["vllm"]
+                self.broken |= self.away and self._client.version() not in (
+                    self.info.stack["vllm"],
+                    "unknown",
+                )
                 self.away = False
             except EngineFault as error:
                 if not (self.away or self._closed.is_set()):
