@@ -15,8 +15,8 @@ from verifier.audit.run import Sources, audit
 from verifier.devnet.chain.state import Conduct
 from verifier.devnet.peers import Script
 from verifier.devnet.soak.tasks import Sort
-from verifier.errors import Unavailable
 from verifier.network.builders.builder import Builder
+from verifier.network.errors import Advice, BuilderError
 from verifier.node.clock import Clock
 from verifier.protocol.judgment import Verdict
 from verifier.task.receipt import read_receipt
@@ -87,7 +87,7 @@ CASES = {
     "sound, both report, and then one commits": Case(
         (REPORTS, RELENTS), REVEALED, b"\x02", second_builder_fails=True
     ),
-    "no output, and one Builder cannot be reached": without(
+    "no output, and one Builder is only overloaded": without(
         "output", (COMMITS, REPORTS), EXCUSED, ALL, second_builder_fails=True
     ),
     "late output, no report beside ours": without("output", (COMMITS, SILENT), REVEALED, ALL, arrives=True),
@@ -130,7 +130,7 @@ async def play(verifier, folder, patch):
 
         async def fetch(builder, facts):
             if cases[facts.task_id].second_builder_fails and builder.operator == net.builders[1].address:
-                raise Unavailable("it is overloaded")
+                raise BuilderError(builder.operator, "unavailable", "it is overloaded", Advice.RETRY)
             return await fetch_output(builder, facts)
 
         async def all_have(name, chosen):
@@ -210,7 +210,7 @@ def test_conduct(played, name):
     assert not seen.contradictions
     if case.report == ALL and case.sort not in INVALID:
         assert not run.early.report, "the Builders get half of the window"
-        assert bool(run.halfway.report) == case.is_refused, "one that is silent gets most of it"
+        assert bool(run.halfway.report) == case.is_refused, "one that may yet serve it gets most of it"
     if case.waits_for_last_call:
         assert not run.before_last_call.salt, "a peer may still report"
     if case.conduct != REVEALED:

@@ -75,6 +75,13 @@ class Situation:
     builders_failed: bool | None = None  # whether any failed to serve sound data; None until all were asked
     is_refused: bool = False  # every Builder has itself denied what we lack, or served it invalid
 
+    @property
+    def is_report_due(self) -> bool:
+        """Peers must see it before their last call, so it leaves room for a restart where it can."""
+        patience = Time.HALFWAY if self.is_refused else Time.DECISION
+        is_lacking = self.data in (Data.LACKING, Data.WITHOUT_VALUES)
+        return self.data == Data.INVALID or (is_lacking and self.time >= patience)
+
 
 def decide(now: Situation, peers: Peers) -> Action:
     """A commit needs a peer's commit, and a report a peer's report. Only a report can still be changed.
@@ -89,10 +96,7 @@ def decide(now: Situation, peers: Peers) -> Action:
         return Action.COMMIT
     if now.data == Data.SOUND:
         return commit if _lets_sound_data_pass(now, peers) else _hold_back(now)
-    # A peer's report must reach us before the last call, so it leaves room for a restart where it can.
-    patience = Time.HALFWAY if now.is_refused else Time.DECISION
-    is_due = now.data == Data.INVALID or (now.data != Data.AWAITED and now.time >= patience)
-    return Action.REPORT if is_due and not now.report else Action.WAIT
+    return Action.REPORT if now.is_report_due and not now.report else Action.WAIT
 
 
 def _lets_sound_data_pass(now: Situation, peers: Peers) -> bool:

@@ -36,8 +36,13 @@ class _Deliberation:
 
     async def should_commit(self) -> bool:
         duty, now = self._duty, self._situation()
-        may_act = now.can_commit or now.report or now.data == Data.INVALID or now.time > Time.EARLY
-        if may_act or not self._has_read:
+        if (
+            now.can_commit
+            or now.report
+            or now.is_report_due
+            or now.time >= Time.DECISION
+            or not self._has_read
+        ):
             await self._read_the_chain()
             now = self._situation()
         peers = self._phase.peers

@@ -24,6 +24,7 @@ _HEDGE_SECONDS, _BYTES_PER_SECOND = 0.25, 20e6  # a second Builder is asked when
 _LONGEST_PAUSE_BLOCKS = 20
 # With these a Builder that heard and knew us denies an object. Any other failure may be our own.
 _REFUSALS = "not_found", "unavailable", "already_exists", "data_loss", "internal", "out_of_range", "malformed"
+_DENIALS = "not_found", "data_loss"  # those that no rate limit, proxy or cut connection explains
 
 
 class Evidence:
@@ -39,7 +40,7 @@ class Evidence:
         self.servers: set[str] = set()  # the Builders that have served us the values
         self.values_refusal: str | None = None  # set when their lack is known not to be our fault
         self._duty, self._background = duty, background
-        self._refusals: dict[str, dict[str, bool]] = {}  # by object and Builder: whether it last refused
+        self._denials: dict[str, dict[str, bool]] = {}  # by object and Builder: whether it last denied it
         self._bundles: list[Bundle] = []
         self._gathering: asyncio.Task[None] | None = None
 
@@ -55,7 +56,7 @@ class Evidence:
     def is_refused(self) -> bool:
         """Whether every Builder has itself denied an object that a commit needs, or served it invalid."""
         needed, builders = self.problems.keys() - {"input"}, self._duty.record.builders
-        return any(all(map(self._refusals[name].get, builders)) for name in needed)
+        return any(all(map(self._denials[name].get, builders)) for name in needed)
 
     def is_settled(self, name: str) -> bool:
         """Whether we have the object, or have asked every Builder for it."""
@@ -194,15 +195,15 @@ class Evidence:
         self.problems[name] = next(map(str, failure.invalid.values()), "no Builder serves it")
         if failure.invalid:
             self.invalid.add(name)
-        refusals = {operator: _is_refusal(cause) for operator, cause in failure.causes.items()}
-        self._refusals.setdefault(name, {}).update(refusals)
-        if name == "values" and any(refusals.values()):
+        denials = {operator: _is_refusal(cause, _DENIALS) for operator, cause in failure.causes.items()}
+        self._denials.setdefault(name, {}).update(denials)
+        if name == "values" and any(map(_is_refusal, failure.causes.values())):
             self.values_refusal = self.problems[name]
         self._duty.changed.fire()
 
 
-def _is_refusal(cause: VerifierError) -> bool:
-    return isinstance(cause, InvalidEvidence) or (isinstance(cause, BuilderError) and cause.code in _REFUSALS)
+def _is_refusal(cause: VerifierError, codes: tuple[str, ...] = _REFUSALS) -> bool:
+    return isinstance(cause, InvalidEvidence) or (isinstance(cause, BuilderError) and cause.code in codes)
 
 
 async def _contained(fetch: Callable[[Builder], Awaitable[T]], builder: Builder) -> T:
