@@ -133,6 +133,8 @@ def test_whole_life(start, tiny_profile, tmp_path):
     funds = control(f"fund {address} --amount {1000 * USDC}")["balance"]
     operator(f"register --proof proof.json --amount {500 * USDC}")
     operator(f"send service --amount {USDC}")
+    emptied = operator(f"send {address} --all --dry-run", key="service-key.json")
+    assert "could no longer pay for a rescue" in emptied["warnings"][0]
     with pytest.raises(BadInput, match="not in effect"):
         operator(f"declare {net['model_id']}")
     declaring = start(f"operator declare {net['model_id']} --wait --yes --key operator.json", "declare.log")
@@ -176,16 +178,16 @@ def test_whole_life(start, tiny_profile, tmp_path):
     # Challenge a forged Task that the chain passed. Round 2 passes it too, as the command warned.
     forged = served(selected("--worker forged-tokens")["task_id"])
     assert soon(lambda: duty(forged)["decision"]) != "approved"
-    challenged = operator(f"challenge {forged}")
+    challenged = operator(f"challenge {forged[:12]}")
     assert challenged["deadline_height"] == duty(forged)["challenge_deadline"]
     earned += settled(forged)
 
     # Leave.
     stop()
-    operator(f"send {address} --all", key="next-service-key.json")
-    service_fees = operator("status")["fees_paid"]["service"]
     operator("claim")
     mature = operator("unbond --all")["mature_height"]
+    operator(f"send {address} --all", key="next-service-key.json")
+    service_fees = operator("status")["fees_paid"]["service"]
     with pytest.raises(BadInput, match="nothing has matured"):
         operator("withdraw")
     control(f"skip --to {mature + 50}")

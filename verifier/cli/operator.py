@@ -149,10 +149,17 @@ def revoke_key(
 
 @app.command()
 @transaction
-def challenge(task: Annotated[str, typer.Argument(metavar="TASK_ID", help="All 64 hex digits.")]) -> Planner:
+def challenge(
+    options: ChainOptions,
+    task: Annotated[
+        str, typer.Argument(metavar="TASK_ID", help="Beside the node, the start of one will do.")
+    ],
+) -> Planner:
     """Pay for a second round of verification of a Task."""
     from verifier.network.chain.operator.challenge import plan_challenge
+    from verifier.node.journal.views import duty_status
 
     if not (task_id := _hash(task)):
-        raise BadInput("a Task's id is 64 hex digits; `verifier board --json` gives it in full")
+        state_dir = options.settings("all 64 hex digits of the Task's id").state_dir
+        task_id = bytes.fromhex(duty_status(state_dir, task)["task_id"])
     return lambda position, _: plan_challenge(position, task_id)

@@ -92,10 +92,11 @@ def with_options(kind: type[ChainOptions], command: Callable[..., None]) -> Call
 
 def transaction(command: Callable[..., Planner]) -> Callable[..., None]:
     """The command reads its own arguments and says how to plan, before a password is asked for."""
+    takes_options = "options" in inspect.signature(command).parameters
 
     @wraps(command)
     def run(options: SigningOptions, **given: Any) -> None:
-        facts = _transact(options, command(**given))
+        facts = _transact(options, command(options, **given) if takes_options else command(**given))
         if options.as_json or facts["transaction"]:  # otherwise all has been said
             present(facts, options.as_json)
 

@@ -44,10 +44,17 @@ async def plan_payment(position: Position, sender: Sender, recipient: str | None
             traps.append("The service key is revoked, so the node cannot use this, and a thief could.")
     elif not await position.chain.account(recipient):
         notes.append("The chain has never seen that address, so check it.")
-    if position.is_registered and position.balance - amount - fee < await sender.fee():
-        traps.append(
-            "The operator would have too little left to pay for a claim, a revocation or a withdrawal."
-        )
+    if position.balance - amount - fee < await sender.fee():
+        if position.is_registered:
+            traps.append(
+                "The operator would have too little left to pay for a claim, a revocation or a withdrawal."
+            )
+        elif await _pays_the_fees_of(position, recipient):
+            traps.append(
+                "This is that operator's service key, and its node could no longer pay for a rescue."
+            )
+        else:
+            notes.append("It leaves too little for another fee. A node with this key would take no new duty.")
     return Plan(
         transactions.payment_message(position.address, recipient, amount, denom),
         f"Send {position.money(amount)} to {recipient}",
@@ -56,3 +63,10 @@ async def plan_payment(position: Position, sender: Sender, recipient: str | None
         traps,
         spends=amount,
     )
+
+
+async def _pays_the_fees_of(position: Position, operator: str) -> bool:
+    """No query leads from a service key to its operator, so only the recipient can be asked about."""
+    key, bond = await position.chain.service_key(operator), await position.chain.bond(operator)
+    is_its_key = key is not None and key.is_active and key.service_address == position.address
+    return is_its_key and bond is not None and bool(bond.active_bond or bond.reserved_liability)
