@@ -14,6 +14,7 @@ from verifier.engine.model.matmul import (
     choose_library,
     choose_widening,
     runs_in_block_fp8,
+    without_packing,
 )
 from verifier.engine.model.weights import Stored
 from verifier_kernels.activation import GROUP, Activation, Form
@@ -69,7 +70,7 @@ class Matrix:
 
     def choose_matmul(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
         """For batches of up to `rows`."""
-        self._dtype = dtype
+        self._dtype, self._rows = dtype, rows
         in_fp8 = self.in_blocks and self.bias is None and dtype == torch.bfloat16
         if in_fp8 and runs_in_block_fp8(self.outputs, self.inputs, rows, device):
             return
@@ -94,6 +95,14 @@ class Matrix:
         """Hold the weights in the library's own form instead. That saves time, and changes no bit."""
         self._packed = [self._pack(rows) for rows in self._tiles]
         del self.weight
+
+    def leave_unpacked(self) -> None:
+        """For weights that are streamed or widened. This too changes no bit."""
+        if self.bias is None:
+            self._libraries = {
+                size: without_packing(library, size, self.inputs, self._rows)
+                for size, library in self._libraries.items()
+            }
 
     def forward(self, x: Activation, out: Tensor | None = None) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""

@@ -122,6 +122,25 @@ def choose_library(outputs: int, inputs: int, rows: int, dtype: torch.dtype, dev
 
 
 @cache
+def without_packing(library: Library, outputs: int, inputs: int, rows: int) -> Library:
+    """For a weight that comes afresh for every batch. Packing it for one use costs a tenth of its matmul.
+
+    Torch's own call takes it as it lies, and is used if it gives the very bits that `library` does.
+    """
+    if library.name != "onednn-bf16":
+        return library
+
+    def trial() -> Library:
+        x, weight = (_normal(count, inputs, library.dtype, torch.device("cpu")) for count in (rows, outputs))
+        product = _require_independent_rows(lambda x: linear(x, weight), x)
+        if not torch.equal(product, library.multiply(x, library.pack(weight), None)):
+            raise TrialFailed("its bits differ from those of packed weights")
+        return Library(library.name, library.dtype, linear)
+
+    return attempt(f"The unpacked matmul of {outputs} x {inputs}", trial, logging.INFO) or library
+
+
+@cache
 def choose_widening(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], None]:
     """For a model of this dtype. A CPU's kernel must give every code the bits that its twin does."""
 

@@ -71,6 +71,10 @@ class Placement:
             matrix.load()
             if self._packed_bytes(matrix):
                 matrix.keep_packed()
+        for stage, place in self._places:
+            for matrix in stage:
+                if place != "device" or not self._packed_bytes(matrix):
+                    matrix.leave_unpacked()
         return Streamer(model.stages, self.stages("host", "file"), self.stages("host"), model.device)
 
     @property
