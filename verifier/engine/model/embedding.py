@@ -25,7 +25,6 @@ class Embedding:
         if self.table is not None:
             torch.index_select(self.table, 0, torch.from_numpy(ids), out=rows)
         else:
-            for token, row in zip(ids.tolist(), rows, strict=True):
-                self.stored.rows(token, token + 1).read_into(row)
+            self.stored.pick_into(rows, ids.tolist())
         [order] = upload([places], device)
         return rows.to(device, non_blocking=True).index_select(0, order).to(self._dtype)

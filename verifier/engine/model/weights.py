@@ -66,6 +66,11 @@ class Stored(ABC):
     def read_into(self, tensor: Tensor) -> None:
         """Fill a contiguous tensor of this dtype and shape, on any device."""
 
+    def pick_into(self, tensor: Tensor, indices: list[int]) -> None:
+        """Fill a contiguous tensor on the host with these rows."""
+        for index, row in zip(indices, tensor, strict=True):
+            self.rows(index, index + 1).read_into(row)
+
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
@@ -106,12 +111,18 @@ class Shard:
             found[name] = InFile(name, STORED_DTYPES[entry["dtype"]], tuple(entry["shape"]), offset, self)
         return found
 
-    def read_into(self, raw: Tensor, offset: int) -> None:
-        """Fill bytes on the host. Weights are read for as long as they are streamed, so each read checks."""
-        left = raw.numpy().data
-        while left.nbytes and (count := os.preadv(self._descriptor, [left], offset)):
-            left, offset = left[count:], offset + count
-        if left.nbytes or self._identity() != self._opened_as:
+    def read_into(self, raw: Tensor, *offsets: int) -> None:
+        """Fill bytes on the host, an equal part from each offset.
+
+        Weights are read for as long as they are streamed, so each read checks that the file is unchanged.
+        """
+        whole, size, missing = raw.numpy().data, len(raw) // len(offsets), 0
+        for index, offset in enumerate(offsets):
+            left = whole[index * size : (index + 1) * size]
+            while left.nbytes and (count := os.preadv(self._descriptor, [left], offset)):
+                left, offset = left[count:], offset + count
+            missing += left.nbytes
+        if missing or self._identity() != self._opened_as:
             raise EngineFault(f"{self._path} has changed since it was checked against the manifest")
 
     def _identity(self) -> tuple[int, ...]:
@@ -132,6 +143,12 @@ class InFile(Stored):
             staged = torch.empty(len(part), dtype=torch.uint8, pin_memory=True)
             self.shard.read_into(staged, self.offset + index * PINNED_CHUNK)
             part.copy_(staged, non_blocking=True)
+
+    def pick_into(self, tensor: Tensor, indices: list[int]) -> None:
+        size = self.nbytes // self.shape[0]
+        self.shard.read_into(
+            tensor.view(-1).view(torch.uint8), *(self.offset + row * size for row in indices)
+        )
 
 
 def weight_files(folder: Path) -> list[str]:
