@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import wait
 from dataclasses import replace
 
 import pytest
@@ -106,6 +107,17 @@ def test_the_next_layer_is_read_while_one_is_at_work(dense, monkeypatch):
     layers[2].forward = waiting
     score(runner, request(5, 5))
     assert overlapped == [True]
+
+
+def test_requests_that_come_together_share_one_pass_over_streamed_weights(dense, monkeypatch):
+    monkeypatch.setattr("verifier.engine.local.LINGER_SECONDS", 600)  # a full batch must end the wait
+    with open_engine(dense, "cpu", weight_memory=0, batch_tokens=128) as engine:
+        launch, batches = engine.runner.launch, []
+        engine.runner.launch = lambda chunks, budget: batches.append(len(chunks)) or launch(chunks, budget)
+        first = engine.submit(request(30, 35))
+        assert not wait([first], 0.1).done
+        assert not wait([first, engine.submit(request(35, 30))], 60).not_done
+    assert batches == [2]
 
 
 def test_a_batch_that_runs_out_of_memory_halfway_is_right_when_it_is_tried_again(dense):

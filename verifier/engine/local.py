@@ -25,6 +25,7 @@ from verifier.errors import BadInput, EngineFault, VerifierError
 log = logging.getLogger(__name__)
 
 CLOSED = "the engine is closed"
+LINGER_SECONDS = 0.05  # for a batch to fill, if weights are streamed: each pass fetches them all again
 
 
 class LocalEngine:
@@ -178,12 +179,17 @@ class LocalEngine:
         """Wait until there is something to do. False means stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._arrived or self._stopped or not (loop.idle and self._warm))
+            if self._arrived and loop.idle and loop.runner.memory.streamed_bytes:
+                self._changed.wait_for(lambda: self._stopped or self._has_a_batch(), LINGER_SECONDS)
             if self._stopped:
                 return False
             arrived, self._arrived = self._arrived, []
         for job in arrived:
             loop.admit(job)
         return True
+
+    def _has_a_batch(self) -> bool:
+        return sum(len(job.tokens) for job in self._arrived) >= self._info.batch_tokens
 
 
 def _start_failure(error: Exception) -> Exception:
