@@ -69,7 +69,7 @@ class PackedRunner:
         self.cache = PrefixCache(
             memory.cache_bytes, decoder.new_history(BLOCK).nbytes, recurrence.nbytes if recurrence else 0
         )
-        self.graphs = Graphs(decoder)
+        self.graphs, self._kv = Graphs(decoder), decoder.new_history(0)
         # A graph can neither wait for streamed weights nor follow a twin's loop over the sequences.
         self._captures = isinstance(decoder.attend, FlashAttention) and not (
             decoder.placement.streams or replaced
@@ -112,7 +112,11 @@ class PackedRunner:
 
     def _forward(self, segments: list[Segment]) -> tuple[Tensor, Tensor, list[slice]]:
         batch = self.decoder.lay_out(segments)
-        return *self.decoder.forward(batch.to(self.device)), batch.rows
+        rows, kv = len(batch.tokens), None
+        if self.device.type == "cpu":  # where malloc would map so large a block afresh for every batch
+            self._kv = self._kv if rows <= self._kv.shape[2] else self.decoder.new_history(rows)
+            kv = self._kv[:, :, :rows]
+        return *self.decoder.forward(batch.to(self.device), kv), batch.rows
 
     def _segment(self, chunk: Chunk) -> Segment:
         job, decoder = chunk.job, self.decoder

@@ -23,12 +23,12 @@ class Decoder:
         self._angles = angles(shape.rope, shape.rotary, shape.context_length, self.device, self.dtype)
         self.streamer = placement.carry_out()
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The scored rows' final hidden states [scored, hidden], and every row's keys and values."""
+    def forward(self, inputs: Inputs, kv: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The scored rows' final hidden states [scored, hidden], and every row's keys and values in `kv`."""
         model = self.model
         stream, update = model.embedding.forward(inputs), None  # [rows, hidden]
         turned = self._angles.index_select(0, inputs.positions)
-        run = Pass(self.ops, self.attend, inputs, turned, self.new_history(len(stream)))
+        run = Pass(self.ops, self.attend, inputs, turned, self.new_history(len(stream)) if kv is None else kv)
         for layer in model.layers:
             self.streamer.bring(layer.matrices[0])
             stream, update = layer.forward(stream, update, run)
