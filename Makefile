@@ -8,7 +8,7 @@ demo: .venv/.runtime
 	$(BIN)/verifier demo
 
 test: .venv/.development
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -7,6 +7,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """These mostly wait for blocks, so they begin at once, and a third worker runs beside them."""
+    items.sort(
+        key=lambda item: item.path.name not in ("test_soak.py", "test_whole_life.py", "test_cluster.py")
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
