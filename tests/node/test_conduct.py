@@ -126,23 +126,27 @@ async def play(verifier, folder, patch):
     windows = {"commit_window_blocks": COMMIT_WINDOW, "reveal_window_blocks": REVEAL_WINDOW}
     keeping = {"objective_forgery_slash_bps": 30, "max_evidence_retention_blocks": 5000}
     async with rig(verifier, folder, **windows, **keeping) as r:
-        net, fetch_output = r.net, Builder.fetch_output
+        net = r.net
 
-        async def fetch(builder, facts):
-            if cases[facts.task_id].second_builder_fails and builder.operator == net.builders[1].address:
-                raise BuilderError(builder.operator, "unavailable", "it is overloaded", Advice.RETRY)
-            return await fetch_output(builder, facts)
+        def failing(fetch):
+            async def attempt(builder, facts, *rest):
+                if cases[facts.task_id].second_builder_fails and builder.operator == net.builders[1].address:
+                    raise BuilderError(builder.operator, "unavailable", "it is overloaded", Advice.RETRY)
+                return await fetch(builder, facts, *rest)
 
-        async def all_have(name, chosen):
-            """Blocks are made only for messages, so that no window runs out meanwhile."""
+            return attempt
+
+        async def all_have(name, chosen, blocks_until=0):
+            """Blocks are made only for messages, or up to a height, so that no window runs out meanwhile."""
             for task_id, case in cases.items():
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     while chosen(case) and not getattr(r.record(task_id), name, None):
                         await asyncio.sleep(0.3)
-                        if net.chain._mempool:
+                        if net.chain._mempool or net.height < blocks_until:
                             net.step()
 
-        patch.setattr(Builder, "fetch_output", fetch)
+        for name in "fetch_output", "fetch_bundle":  # or, on a busy machine, it could serve us the values
+            patch.setattr(Builder, name, failing(getattr(Builder, name)))
         patch.setattr(Clock, "block_seconds", property(lambda _: 0.1, lambda *_: None), raising=False)
         net.chain.hub.node(r.address).immune = True  # several cases are jailings, and a ban revokes the key
         net.faults.stalled = True
@@ -150,12 +154,13 @@ async def play(verifier, folder, patch):
         net.step(3)  # the selection, and the peers' first messages
         start = net.height - 2
         await all_have("facts", lambda case: True)
-        await all_have("salt", lambda case: case.commits and not case.report)
+        await all_have("commit_height", lambda case: case.commits and not case.report)
         await all_have("report", lambda case: case.report and (case.report != ALL or case.sort in INVALID))
         early = {task_id: r.record(task_id) for task_id in cases}
 
         r.skip_to(start + HALFWAY)
-        await all_have("report", lambda case: case.is_refused)
+        # A Builder that timed out on a busy machine is asked again only after some blocks.
+        await all_have("report", lambda case: case.is_refused, start + DECISION - 10)
         halfway = {task_id: r.record(task_id) for task_id in cases}
 
         r.skip_to(start + DECISION)
