@@ -158,21 +158,24 @@ from verifier.engine.interface import EngineConfig, Request
 from verifier.engine.local import LocalEngine
 from verifier.engine.model import placement
 placement.MOST_WIDENED_BYTES = 0
-before = peak()
-for weight_memory in 0, None:
-    with LocalEngine(EngineConfig(pathlib.Path(sys.argv[1]), "cpu", weight_memory=weight_memory)) as engine:
+for name, weight_memory in ("small", 0), ("large", 0), ("large", None):
+    config = EngineConfig(pathlib.Path(sys.argv[1], name), "cpu", weight_memory=weight_memory)
+    with LocalEngine(config) as engine:
         engine.submit(Request(np.arange(3, dtype=np.uint32), np.arange(3, dtype=np.uint32), 5)).result()
-    print(peak() - before)
+    print(peak())
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_model_is_held_once_when_resident_and_not_at_all_when_streamed(tmp_path):
     shape = SHAPES["smollm2-135m"] | {"num_hidden_layers": 60, "vocab_size": 512}
-    size = write_random_checkpoint(tmp_path, shape)
+    for name in "large", "small":
+        (tmp_path / name).mkdir()
+    size = write_random_checkpoint(tmp_path / "large", shape)
+    write_random_checkpoint(tmp_path / "small", shape | {"num_hidden_layers": 2})  # for the libraries' share
     done = subprocess.run([sys.executable, "-c", PEAK, tmp_path], stdout=subprocess.PIPE, check=True)
-    streamed, resident = map(int, done.stdout.split())
-    assert streamed < 0.5 * size < resident < 1.5 * size
+    small, streamed, resident = map(int, done.stdout.split())
+    assert streamed - small < 0.5 * size < resident - small < 1.5 * size
 
 
 def test_the_benchmark_verifies_a_task_on_a_checkpoint_in_the_published_layout(tmp_path, monkeypatch):
