@@ -61,7 +61,7 @@ def fused() -> Operations:
 
 
 def compiled() -> Operations:
-    """For a bfloat16 model on an x86 CPU. Only this and our own attention import LLVM."""
+    """For a bfloat16 model on an x86 CPU. The import is late, since a GPU needs no LLVM."""
     from verifier_kernels.cpu import head, rows
 
     return TWINS._replace(
